@@ -1,0 +1,1 @@
+"""Predict a diagnosis or a clinical score from brain scans."""

@@ -1,0 +1,14 @@
+"""The error that users are meant to read."""
+
+from collections.abc import Iterable
+
+
+class VoxelgramError(ValueError):
+    """Bad input or a failed run. The message names the cause and, where there is one, the mend."""
+
+
+def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> str:
+    """The first few items, and a count of the rest."""
+    texts = [str(item) for item in items]
+    rest = [f"and {len(texts) - most} more"] if len(texts) > most else []
+    return separator.join(texts[:most] + rest)

@@ -1,0 +1,1 @@
+"""Estimators on arrays that fit in memory."""
