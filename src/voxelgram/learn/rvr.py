@@ -26,8 +26,11 @@ class RVR(RegressorMixin, BaseEstimator):
         the kernel between new samples (rows) and all training samples (columns).
     gamma : "scale" or float
         The RBF kernel is ``exp(-gamma * |a - b|^2)``. "scale" is ``1 / (n_features * X.var())``.
+    penalty : float
+        The weight of a small-sample term that stops a narrow kernel from keeping every sample and
+        reporting no noise. 0 maximises the plain marginal likelihood, as Tipping does.
     tol : float
-        Fitting stops when no step would raise the log marginal likelihood by this much.
+        Fitting stops when no step would raise the penalised log marginal likelihood by this much.
     max_iter : int
         The most steps to take. Each adds, re-estimates or deletes one relevance vector.
 
@@ -59,6 +62,7 @@ class RVR(RegressorMixin, BaseEstimator):
     _parameter_constraints: ClassVar[dict[str, list[Any]]] = {
         "kernel": [StrOptions({"rbf", "linear", "precomputed"})],
         "gamma": [StrOptions({"scale"}), Interval(Real, 0, None, closed="neither")],
+        "penalty": [Interval(Real, 0, None, closed="left")],
         "tol": [Interval(Real, 0, None, closed="neither")],
         "max_iter": [Interval(Integral, 1, None, closed="left")],
     }
@@ -68,11 +72,13 @@ class RVR(RegressorMixin, BaseEstimator):
         kernel: str = "rbf",
         *,
         gamma: str | float = "scale",
+        penalty: float = 1.0,
         tol: float = 1e-3,
         max_iter: int = 100_000,
     ) -> None:
         self.kernel = kernel
         self.gamma = gamma
+        self.penalty = penalty
         self.tol = tol
         self.max_iter = max_iter
 
@@ -87,7 +93,9 @@ class RVR(RegressorMixin, BaseEstimator):
             self.gamma_ = float(scale if self.gamma == "scale" else self.gamma)
 
         basis = x if self.kernel == "precomputed" else self._kernel(x, x)
-        fit = fit_sparse_bayes(basis, y, tol=self.tol, max_steps=self.max_iter)
+        fit = fit_sparse_bayes(
+            basis, y, penalty=self.penalty, tol=self.tol, max_steps=self.max_iter
+        )
         if not fit.converged:
             message = f"RVR did not converge in {self.max_iter} steps. Raise max_iter or tol."
             warnings.warn(message, ConvergenceWarning, stacklevel=2)

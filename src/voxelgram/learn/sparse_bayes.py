@@ -5,6 +5,11 @@ and a flat prior on the intercept. Each step adds, re-estimates or deletes the o
 most raises the marginal likelihood. Because the priors are relative to the noise, the best noise
 variance has a closed form at every step, and changing it needs no new factorisation.
 
+The marginal likelihood alone favours interpolation on a narrow kernel: it keeps nearly every
+column and sends the noise to zero. So the objective is the log marginal likelihood less the
+small-sample term of AICc, ``k (k + 1) / (n - k - 1)`` for k kept columns, which is slight until
+k is a fair part of n.
+
 The state is the matrix ``Z'Z + diag(ridge)``, swept on the kept columns, where ``Z`` is the
 centred, unit-length basis with the target as its last column. In the paper's terms, at unit noise:
 
@@ -33,8 +38,11 @@ Indices = NDArray[np.intp]
 
 # Bounds the condition number of the posterior, and so the noise variance from below.
 _MIN_RIDGE = 1e-10
+# Broad enough to hide the anchor's direction from the other columns; see `_maximize`.
+_ANCHOR_RIDGE = 1e-8
 # A spread this small beside a column's mean, or a cosine this near to 1, is rounding.
 _ROUNDING = 1e-13
+_STEPS_PER_BUILD = 1000
 
 _compiled = njit(cache=True, nogil=True, error_model="numpy", fastmath={"contract"})
 
@@ -75,11 +83,17 @@ class SparseFit:
 
 
 def fit_sparse_bayes(
-    basis: ArrayLike, y: ArrayLike, *, tol: float = 1e-3, max_steps: int = 100_000
+    basis: ArrayLike,
+    y: ArrayLike,
+    *,
+    penalty: float = 1.0,
+    tol: float = 1e-3,
+    max_steps: int = 100_000,
 ) -> SparseFit:
     """Regress `y` on a few columns of `basis`, an (n, m) matrix with no intercept column.
 
-    Stops when no step would raise the log marginal likelihood by `tol`, or after `max_steps`.
+    `penalty` weighs the small-sample term; 0 leaves the plain marginal likelihood. Fitting stops
+    when no step would raise the objective by `tol`, or after `max_steps`.
     """
     basis, y = np.asarray(basis), np.asarray(y)
     if basis.ndim != 2 or y.shape != basis.shape[:1] or not y.size:
@@ -94,10 +108,15 @@ def fit_sparse_bayes(
         raise VoxelgramError("Expected a finite basis and target, got NaN or infinity.")
 
     # Row 0 belongs to the target; row k > 0 to the kept column `columns[k]`.
-    capacity = min(m, n - 1) + 1
+    capacity = 1 + min(m, max(n - 2, 0))  # Leaves the noise a degree of freedom.
     table, gram = np.empty((capacity, m + 1)), np.empty((capacity, m + 1))
     columns, ridge = np.empty(capacity, np.intp), np.empty(capacity)
-    size, n_steps = _maximize(z, table, gram, columns, ridge, float(tol), int(max_steps))
+    for anchored in (True, False):
+        size, n_steps, objective = _maximize(
+            z, table, gram, columns, ridge, anchored, float(penalty), float(tol), int(max_steps)
+        )
+        if objective >= 0:  # Otherwise the anchor led somewhere worse than the intercept alone.
+            break
 
     rows = 1 + np.argsort(columns[1:size])
     active = columns[rows]
@@ -127,9 +146,9 @@ def _standardize(z: Floats, mean: Floats, scale: Floats) -> bool:
     n, width = z.shape
     for i in range(n):
         for j in range(width):
-            mean[j] += z[i, j]
+            mean[j] += z[i, j] - z[0, j]  # Differences keep their digits under a large offset.
     for j in range(width):
-        mean[j] /= n
+        mean[j] = z[0, j] + mean[j] / n
     for i in range(n):
         for j in range(width):
             z[i, j] -= mean[j]
@@ -176,27 +195,51 @@ def _sweep_in(
     diagonal: Floats,
     gram: Floats,
     columns: Indices,
-    size: int,
+    slot: int,
     ridge: float,
     row: Floats,
-) -> None:
-    """Add ``columns[size]`` to the model, given its row ``gram[size]``. `row` is scratch."""
-    column = columns[size]
+) -> float:
+    """Add ``columns[slot]``, given its row ``gram[slot]``. Returns the change in ``log |C|``."""
+    column = columns[slot]
     for j in range(len(row)):
-        row[j] = gram[size, j]
-    for k in range(1, size):
+        row[j] = gram[slot, j]
+    for k in range(1, slot):
         value = table[k, column]
         for j in range(len(row)):
             row[j] -= value * gram[k, j]
-    for k in range(1, size):
+    for k in range(1, slot):
         row[columns[k]] = table[k, column]
-    inverse = 1 / (max(row[column], 0.0) + ridge)
-    _rank_one(table, diagonal, columns, size, row, -inverse)
+    variance = 1 / (max(row[column], 0.0) + ridge)
+    _rank_one(table, diagonal, columns, slot, row, -variance)
     for j in range(len(row)):
-        table[size, j] = row[j] * inverse
-    for k in range(size):
-        table[k, column] = table[size, columns[k]]
-    table[size, column] = diagonal[column] = -inverse
+        table[slot, j] = row[j] * variance
+    for k in range(slot):
+        table[k, column] = table[slot, columns[k]]
+    table[slot, column] = diagonal[column] = -variance
+    return -math.log(variance * ridge)
+
+
+@_compiled
+def _reweigh(
+    table: Floats,
+    diagonal: Floats,
+    columns: Indices,
+    size: int,
+    slot: int,
+    old: float,
+    new: float,
+    row: Floats,
+) -> None:
+    """Change the ridge of a kept column. An infinite one sweeps it out, and leaves its row idle."""
+    column = columns[slot]
+    variance = -diagonal[column]
+    for j in range(len(row)):
+        row[j] = table[slot, j]
+    _rank_one(table, diagonal, columns, size, row, 1 / (variance + 1 / (new - old)))
+    if new == math.inf:
+        for k in range(size):
+            table[k, column] = row[columns[k]] / variance
+        diagonal[column] = 1 / variance - old
 
 
 @_compiled
@@ -206,9 +249,72 @@ def _best_ridge(s: float, q: float, misfit: float, dof: float) -> float:
     `s`, `q` and `misfit` are those of the model without the column.
     """
     excess = dof * q * q - s * misfit
-    if excess <= 0 or s <= 0:
-        return math.inf
-    return max(s * (s * misfit - q * q) / excess, _MIN_RIDGE)
+    return max(s * (s * misfit - q * q) / excess, _MIN_RIDGE) if excess > 0 else math.inf
+
+
+@_compiled
+def _worth(ridge: float, s: float, q: float, misfit: float, dof: float) -> float:
+    """What a column with this ridge adds to the log marginal likelihood of the model without it."""
+    unexplained = max(1 - q * q / ((ridge + s) * misfit), _ROUNDING)
+    return -0.5 * (dof * math.log(unexplained) + math.log(1 + s / ridge))
+
+
+@_compiled
+def _small_sample(k: int, dof: float) -> float:
+    """The small-sample term for k kept columns."""
+    return k * (k + 1) / (dof - k)
+
+
+@_compiled
+def _best_step(
+    target: Floats,
+    diagonal: Floats,
+    free: Floats,
+    columns: Indices,
+    ridge: Floats,
+    size: int,
+    anchored: bool,
+    dof: float,
+    penalty: float,
+    tol: float,
+) -> tuple[int, int, float]:
+    """The slot, column and new ridge of the best step. Slot `size` adds; slot 0 means stop."""
+    misfit, kept = target[-1], size - 1
+    best, step = tol, (0, 0, 0.0)
+    if misfit <= 0:
+        return step
+
+    # A new column's worth rises with Q^2 / S, so only the leader needs logarithms.
+    column, top = 0, 0.0
+    for j in range(len(free)):
+        score = free[j] * target[j] * target[j] / (max(diagonal[j], 0.0) + _MIN_RIDGE)
+        if score > top:
+            column, top = j, score
+    if top > 0 and size < len(columns):
+        if anchored and kept == 0:
+            return size, column, _ANCHOR_RIDGE
+        s, q = max(diagonal[column], _ROUNDING), target[column]
+        new = _best_ridge(s, q, misfit, dof)
+        price = penalty * (_small_sample(kept + 1, dof) - _small_sample(kept, dof))
+        gain = _worth(new, s, q, misfit, dof) - price
+        if gain > best:
+            best, step = gain, (size, column, new)
+
+    refund = penalty * (_small_sample(kept, dof) - _small_sample(kept - 1, dof))
+    for slot in range(1 + anchored, size):
+        column = columns[slot]
+        variance, weight = -diagonal[column], target[column]
+        s, q = max(1 / variance - ridge[slot], _ROUNDING), weight / variance
+        without = misfit + weight * q
+        new = _best_ridge(s, q, without, dof)
+        worth = _worth(new, s, q, without, dof)
+        if worth <= refund:
+            # The extra `tol` deletes a useless column however little that gains.
+            new, worth = math.inf, refund + tol
+        gain = worth - _worth(ridge[slot], s, q, without, dof)
+        if gain > best:
+            best, step = gain, (slot, column, new)
+    return step
 
 
 @_compiled
@@ -218,92 +324,63 @@ def _maximize(
     gram: Floats,
     columns: Indices,
     ridge: Floats,
+    anchored: bool,
+    penalty: float,
     tol: float,
     max_steps: int,
-) -> tuple[int, int]:
-    """Climb the marginal likelihood. Returns the rows of `table` in use and the steps taken."""
+) -> tuple[int, int, float]:
+    """Climb to a local optimum, filling `table`, `gram`, `columns` and `ridge`.
+
+    Returns the rows in use, the steps taken, and the objective above the intercept-only model's.
+
+    Where all columns share one large component, as in an uncentred linear Gram, only their
+    differences predict, and no single step leaves the empty model. So an `anchored` climb holds
+    its first column under a broad prior until the others have settled, and then lets it go.
+    """
     m, dof = z.shape[1] - 1, len(z) - 1.0
-    diagonal, row, free = np.empty(m + 1), np.empty(m + 1), np.empty(m + 1)
+    diagonal, row, free = np.empty(m + 1), np.empty(m + 1), np.empty(m)
+    for j in range(m):
+        free[j] = 1.0
     columns[0] = m
     _gram_row(z, columns[0], gram[0])
-    for j in range(m + 1):
-        free[j] = 1.0
-    size, steps, stale = np.intp(1), 0, True
-    rebuilt_at = 0
-    pinned = True
+    size, steps = min(1, len(table)), 0  # As a literal, 1 would compile each helper twice.
     while True:
-        if stale:
-            for j in range(m + 1):
-                table[0, j], diagonal[j] = gram[0, j], 1.0
-            for k in range(1, size):
-                _sweep_in(table, diagonal, gram, columns, k, ridge[k], row)
-            stale, rebuilt_at = False, steps
-        misfit = table[0, m]
-        if misfit <= 0 or dof < 2:
-            break
-        best, slot, new_ridge = tol, -1, 0.0
+        # Rounding builds up over many updates, so stop only on a freshly built table.
+        for j in range(m + 1):
+            table[0, j], diagonal[j] = gram[0, j], 1.0
+        log_det, built_at = 0.0, steps
+        for slot in range(1, size):
+            log_det += _sweep_in(table, diagonal, gram, columns, slot, ridge[slot], row)
 
-        column, top = -1, 0.0
-        if size < len(table):
-            for j in range(m):
-                score = free[j] * table[0, j] ** 2 / (max(diagonal[j], 0.0) + _MIN_RIDGE)
-                if score > top:
-                    column, top = j, score
-        if column >= 0:
-            s, q = max(diagonal[column], _ROUNDING), table[0, column]
-            a = _best_ridge(s, q, misfit, dof)
-            gain = -0.5 * (
-                dof * math.log(max(1 - q * q / (a + s) / misfit, _ROUNDING)) + math.log(1 + s / a)
+        while steps < min(max_steps, built_at + _STEPS_PER_BUILD):
+            slot, column, new = _best_step(
+                table[0], diagonal, free, columns, ridge, size, anchored, dof, penalty, tol
             )
-            if pinned and steps == 0:
-                a, gain = 1e-8, math.inf
-            if gain > best:
-                best, slot, new_ridge = gain, size, a
-        for k in range(2 if pinned else 1, size):
-            variance, weight = -diagonal[columns[k]], table[0, columns[k]]
-            s, q = max(1 / variance - ridge[k], _ROUNDING), weight / variance
-            without = misfit + weight * q
-            a = _best_ridge(s, q, without, dof)
-            after = max((without - q * q / (a + s)) / misfit, _ROUNDING)
-            gain = -0.5 * (dof * math.log(after) + math.log((1 + s / a) / (1 + s / ridge[k])))
-            if a == math.inf:
-                gain = max(gain, 0.0) + 2 * tol
-            if gain > best:
-                best, slot, new_ridge = gain, k, a
-
-        if slot < 0 or steps >= max_steps:
-            if pinned:
-                pinned = False
+            if slot == 0:
+                if not anchored:
+                    break
+                anchored = False
                 continue
-            if steps == rebuilt_at:
-                break
-            stale = True
-            continue
-        steps += 1
-        if slot == size:
-            columns[size], ridge[size] = column, new_ridge
-            _gram_row(z, column, gram[size])
-            _sweep_in(table, diagonal, gram, columns, size, new_ridge, row)
-            for j in range(m):
-                if abs(gram[size, j]) > 1 - _ROUNDING:
-                    free[j] = 0.0
-            size += 1
-            continue
-        column = columns[slot]
-        variance = -diagonal[column]
-        for j in range(m + 1):
-            row[j] = table[slot, j]
-        _rank_one(
-            table, diagonal, columns, size, row, 1 / (variance + 1 / (new_ridge - ridge[slot]))
-        )
-        if new_ridge < math.inf:
-            ridge[slot] = new_ridge
-            continue
-        for k in range(size):
-            table[k, column] = row[columns[k]] / variance
-        diagonal[column], free[column] = 1 / variance - ridge[slot], 1.0
-        size -= 1
-        columns[slot], ridge[slot] = columns[size], ridge[size]
-        for j in range(m + 1):
-            table[slot, j], gram[slot, j] = table[size, j], gram[size, j]
-    return size, steps
+            steps += 1
+            if slot == size:
+                columns[slot], size = column, size + 1
+                _gram_row(z, column, gram[slot])
+                _sweep_in(table, diagonal, gram, columns, slot, new, row)
+                for j in range(m):
+                    if abs(gram[slot, j]) > 1 - _ROUNDING:  # The column itself, or a duplicate.
+                        free[j] = 0.0
+            else:
+                _reweigh(table, diagonal, columns, size, slot, ridge[slot], new, row)
+            ridge[slot] = new
+            if new == math.inf:
+                free[column], size = 1.0, size - 1
+                columns[slot], ridge[slot] = columns[size], ridge[size]
+                for j in range(m + 1):
+                    table[slot, j], gram[slot, j] = table[size, j], gram[size, j]
+
+        if steps == built_at:
+            break
+    if size == 1:
+        return size, steps, 0.0
+    evidence = -0.5 * (dof * math.log(max(table[0, m], _ROUNDING)) + log_det)
+    return size, steps, evidence - penalty * _small_sample(size - 1, dof)
