@@ -6,9 +6,9 @@ most raises the marginal likelihood. Because the priors are relative to the nois
 variance has a closed form at every step, and changing it needs no new factorisation.
 
 The marginal likelihood alone favours interpolation on a narrow kernel: it keeps nearly every
-column and sends the noise to zero. So the objective is the log marginal likelihood less the
-small-sample term of AICc, ``k (k + 1) / (n - k - 1)`` for k kept columns, which is slight until
-k is a fair part of n.
+column and sends the noise to zero. So the objective is the log marginal likelihood less a
+multiple of AICc's small-sample term, ``k (k + 1) / (n - k - 1)`` for k kept columns, which is
+slight until k is a fair part of n.
 
 The state is the matrix ``Z'Z + diag(ridge)``, swept on the kept columns, where ``Z`` is the
 centred, unit-length basis with the target as its last column. In the paper's terms, at unit noise:
@@ -70,6 +70,16 @@ class SparseFit:
     n_steps: int
     converged: bool
 
+    @property
+    def inflation(self) -> float:
+        """The factor by which `variance` widens the posterior's own predictive variance.
+
+        The posterior takes the kept columns as given, but they were picked to fit this target, so
+        it is overconfident. The exponent is empirical: it gave about 95% coverage in simulations.
+        """
+        dof = max(len(self.loo_residuals) - 1, 1)
+        return (dof / (dof - len(self.active))) ** 3
+
     def predict(self, basis_active: Floats) -> Floats:
         """The predictive mean for each row of ``basis[:, active]``."""
         return basis_active @ self.weights + self.intercept
@@ -79,14 +89,14 @@ class SparseFit:
         centred = basis_active - self.basis_mean
         from_weights = np.einsum("ij,ij->i", centred @ self.covariance, centred)
         from_intercept = self.noise_variance / len(self.loo_residuals)
-        return self.noise_variance + from_intercept + np.maximum(from_weights, 0.0)
+        return self.inflation * (self.noise_variance + from_intercept + np.maximum(from_weights, 0))
 
 
 def fit_sparse_bayes(
     basis: ArrayLike,
     y: ArrayLike,
     *,
-    penalty: float = 1.0,
+    penalty: float = 0.1,
     tol: float = 1e-3,
     max_steps: int = 100_000,
 ) -> SparseFit:
