@@ -10,7 +10,7 @@ from sklearn.model_selection import cross_val_predict
 from sklearn.utils.estimator_checks import parametrize_with_checks
 
 from voxelgram.errors import VoxelgramError
-from voxelgram.learn import rvr
+from voxelgram.learn import rvr, sparse_bayes
 from voxelgram.learn.rvr import RVR
 from voxelgram.learn.sparse_bayes import fit_sparse_bayes
 
@@ -114,6 +114,36 @@ def test_row_order_does_not_matter(seed, gamma, duplicates):
     first, second = RVR(gamma=gamma).fit(x, y), RVR(gamma=gamma).fit(x[order], y[order])
     assert_allclose(first.predict(new, True), second.predict(new, True), atol=1e-5)
     assert len(np.unique(first.relevance_vectors_, axis=0)) == len(first.relevance_)
+
+
+@seeds
+def test_duplicate_columns_change_nothing(seed):
+    x, y = wave(seed)
+    basis = rbf(x, x)
+    once, twice = (fit_sparse_bayes(b, y, penalty=0) for b in (basis, np.c_[basis, basis]))
+    assert_array_equal(once.active, twice.active)
+    assert_allclose(once.weights, twice.weights)
+
+
+@pytest.mark.parametrize("new", [0.05, 7.0, np.inf])
+def test_rank_one_update_matches_a_rebuild(new):
+    # The solver rebuilds its table before it stops, which would hide a wrong update.
+    z = np.random.default_rng(0).normal(size=(20, 7))
+    full, columns = z.T @ z, np.array([6, 4, 0, 2])
+
+    def build(ridges):
+        table, diagonal = full[columns], np.diag(full).copy()
+        for slot, ridge in enumerate(ridges, 1):
+            sparse_bayes._sweep_in(
+                table, diagonal, full[columns], columns, slot, ridge, np.empty(7)
+            )
+        return table, diagonal
+
+    ridges = [0.5, 2.0] if new == np.inf else [0.5, 2.0, new]
+    (table, diagonal), (fresh, fresh_diagonal) = build([0.5, 2.0, 1.0]), build(ridges)
+    sparse_bayes._reweigh(table, diagonal, columns, 4, 3, 1.0, new, np.empty(7))
+    assert_allclose(table[: len(ridges) + 1], fresh[: len(ridges) + 1])
+    assert_allclose(diagonal, fresh_diagonal)
 
 
 @pytest.mark.parametrize(("scale", "offset"), [(1e-100, 0), (1e100, 0), (-3, 7), (1, 1e9)])
