@@ -1,0 +1,55 @@
+"""Squared distances, and the Gaussian kernel that the ensemble builds on them."""
+
+import numpy as np
+
+from voxelgram.errors import VoxelgramError
+
+
+def squared_distances(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    """Between each row of `rows` and each row of `columns`, by BLAS."""
+    origin = columns[0] if len(columns) else 0.0  # keeps a large common mean out of the product
+    a, b = rows - origin, columns - origin
+    return gram_distances(a @ b.T, np.einsum("ij,ij->i", a, a), np.einsum("ij,ij->i", b, b))
+
+
+def gram_distances(
+    gram: np.ndarray, row_norms: np.ndarray | None = None, column_norms: np.ndarray | None = None
+) -> np.ndarray:
+    """Squared distances from inner products, all taken about one origin.
+
+    For a Gram between two sets of scans, give each scan's inner product with itself as well.
+    """
+    gram = np.asarray(gram, float)
+    if row_norms is None and column_norms is None and gram.shape == (len(gram),) * 2:
+        row_norms = column_norms = np.diag(gram)
+    if (
+        row_norms is None
+        or column_norms is None
+        or gram.shape != (len(row_norms), len(column_norms))
+    ):
+        raise VoxelgramError(
+            f"Expected a square Gram, or a squared norm for each row and column of {gram.shape}."
+        )
+    distances = gram * -2
+    distances += row_norms[:, None]
+    distances += column_norms
+    return np.maximum(distances, 0, out=distances)
+
+
+def gaussian(distances: np.ndarray, width: float) -> np.ndarray:
+    """The kernel `exp(-d² / 2 width²)`, shifted and scaled to be 0 at d = 0 and -1 at d = 1.
+
+    An intercept absorbs the shift, which keeps a wide kernel's digits. The scale makes SVR's C
+    mean the same at every width, so the two can be searched in turn.
+    """
+    rate = -0.5 / width**2
+    kernel = distances * rate
+    np.expm1(kernel, out=kernel)
+    kernel /= -np.expm1(rate)
+    return kernel
+
+
+def gaussian_slope(distances: np.ndarray, width: float) -> np.ndarray:
+    """The derivative of `gaussian` in the squared distance."""
+    rate = -0.5 / width**2
+    return rate * np.exp(rate * distances) / -np.expm1(rate)
