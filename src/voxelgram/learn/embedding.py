@@ -34,7 +34,7 @@ class Embedding:
         if self.paths is not None:
             rows, shortest = np.arange(len(squared)), np.full(squared.shape, np.inf)
             for via in _nearest(squared, self.n_neighbors).T:
-                np.minimum(shortest, np.sqrt(squared[rows, via, None]) + self.paths[via], shortest)
+                shortest = np.minimum(shortest, np.sqrt(squared[rows, via, None]) + self.paths[via])
             squared = shortest**2
         centred = squared - self.mean
         return (centred - centred.mean(axis=1, keepdims=True)) @ self.axes

@@ -8,7 +8,7 @@ import numpy as np
 from sklearn.svm import SVR
 
 from voxelgram.errors import VoxelgramError
-from voxelgram.learn.kernel import gaussian, gaussian_slope, squared_distances
+from voxelgram.learn.distances import gaussian, gaussian_slope, squared_distances
 from voxelgram.learn.sparse_bayes import fit_sparse_bayes
 
 

@@ -2,11 +2,10 @@
 
 import numpy as np
 
-from voxelgram.learn.kernel import gaussian, squared_distances
+from voxelgram.learn.distances import gaussian, squared_distances
 from voxelgram.learn.sparse_bayes import SparseFit, fit_sparse_bayes
 
 _WIDTH = 2.0  # the ensemble tunes its own width later, on subjects that this has not seen
-_GAIN = 1.01  # a larger set must lower the error by this factor
 
 
 def eliminate(features: np.ndarray, y: np.ndarray, start: int = 32, pool: int = 64) -> np.ndarray:
@@ -25,11 +24,12 @@ def eliminate(features: np.ndarray, y: np.ndarray, start: int = 32, pool: int = 
         options = [[j for j in kept if j != drop] for drop in reversed(kept)]
         path.append(_step(features, y, path[-1][1], options))
         kept = path[-1][0]
+    margin = 1 + np.sqrt(2 / len(y))  # a larger set must win by one standard error
     least = min(_error(fit) for _, fit in path)
-    kept, fit = next(step for step in reversed(path) if _error(step[1]) <= _GAIN * least)
+    kept, fit = next(step for step in reversed(path) if _error(step[1]) <= margin * least)
     while options := [[*kept, j] for j in range(features.shape[1]) if j not in kept]:
         more, refit = _step(features, y, fit, options)
-        if _GAIN * _error(refit) >= _error(fit):
+        if margin * _error(refit) >= _error(fit):
             break
         kept, fit = more, refit
     return np.sort(kept)
@@ -52,7 +52,10 @@ def _fit(features: np.ndarray, y: np.ndarray) -> SparseFit:
 
 
 def _error(fit: SparseFit) -> float:
-    return float(np.mean(fit.loo_residuals**2))
+    """The leave-one-out error, raised because the vectors were chosen with every row."""
+    return float(
+        np.mean(fit.loo_residuals**2) / (1 - len(fit.active) / len(fit.loo_residuals)) ** 2
+    )
 
 
 def _frozen_error(features: np.ndarray, y: np.ndarray, fit: SparseFit) -> float:
