@@ -1,0 +1,13 @@
+from . import signal as signal
+from .cohort.dataset import open_cohort as open_cohort
+from .cohort.info import info as info
+from .cohort.ingest import ingest as ingest
+from .demonstration import demo as demo
+from .errors import VoxelgramError as VoxelgramError
+from .learn.kernels import pca_scores as pca_scores
+from .learn.pca import TemporalPCA as TemporalPCA
+from .learn.rvr import RVR as RVR
+from .reduce.lazy import gram as gram
+from .simulate.fmri import simulate_fmri as simulate_fmri
+from .study.classify import classify as classify
+from .study.results import Study as Study

@@ -1,0 +1,156 @@
+"""The command line. Each command passes the options it was given to the function of its name."""
+
+import argparse
+import sys
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import voxelgram as vg
+from voxelgram.errors import VoxelgramError
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    options = vars(_parser().parse_args(argv))
+    command, debug = options.pop("command"), options.pop("debug", False)
+    try:
+        with warnings.catch_warnings():
+            warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
+            print(_run(command, options))
+    except KeyboardInterrupt:
+        print("Interrupted.", file=sys.stderr)
+        return 130
+    except Exception as error:
+        if debug:
+            raise
+        expected = isinstance(error, VoxelgramError | OSError)
+        message = str(error) if expected else f"{error!r}. Add --debug for the traceback."
+        print(f"error: {message}", file=sys.stderr)
+        return 1
+    return 0
+
+
+def _run(command: str, options: dict[str, Any]) -> str:
+    if command == "info":
+        return vg.info(**options)
+    if command == "ingest":
+        return vg.info(vg.ingest(**options))
+    if command == "simulate":
+        simulate = getattr(vg, f"simulate_{options.pop('kind')}")
+        return f"Wrote a simulated cohort to {simulate(**options)}"
+    if command == "demo":
+        studies = "\n\n".join(map(repr, vg.demo(**options)))
+        return f"{studies}\n\nThese scans were simulated. The results are in {options['out']}"
+    return f"{getattr(vg, command)(**options)!r}\n\nThe results are in {options['out']}"
+
+
+class _Pairs(argparse.Action):
+    """`a=1,b=2`, or the option given several times, as a dictionary."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        pairs = [pair.partition("=") for pair in values.split(",")]
+        if not all(map(all, pairs)):
+            parser.error(f"{option} takes {self.metavar}, not {values!r}")
+        new = {key.strip(): value.strip() for key, _, value in pairs}
+        setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | new)
+
+
+def fold_count(text: str) -> int | str:
+    return "loo" if text.lower() == "loo" else int(text)
+
+
+def sizes(text: str) -> list[int]:
+    return [int(size) for size in text.lower().replace("x", ",").split(",")]
+
+
+def _command(commands: Any, name: str, summary: str) -> argparse.ArgumentParser:
+    # Options that are not given stay out, so each default is written once, in Python.
+    parser = commands.add_parser(
+        name, help=summary, description=summary, argument_default=argparse.SUPPRESS
+    )
+    parser.add_argument("--debug", action="store_true", help="show the traceback of an error")
+    return parser
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(prog="voxelgram", description=vg.__doc__)
+    commands = parser.add_subparsers(dest="command", required=True)
+
+    ingest = _command(commands, "ingest", "read scans and a table into a store")
+    add = ingest.add_argument
+    add("scans", metavar="SCANS", help="a BIDS or flat folder, or a pattern with {subject}")
+    add("--table", metavar="FILE", help="phenotypes as CSV, TSV or xlsx")
+    add("--out", required=True, metavar="STORE", help="a new store, or one to add to")
+    add("--id-column", metavar="COL", help="the table's subject IDs")
+    add("--tr", type=float, metavar="SECONDS", help="every scan's TR, in place of the files' own")
+    add("--select", action=_Pairs, metavar="KEY=VALUE", help="BIDS entities, such as task=rest")
+
+    _command(commands, "info", "describe a store").add_argument("cohort", metavar="STORE")
+
+    classify = _command(commands, "classify", "predict a diagnosis")
+    _add_study_options(classify)
+    add = classify.add_argument_group("classification").add_argument
+    add("--control", metavar="LABEL", help="add the task of this class against all others")
+    add("--relabel", action=_Pairs, metavar="OLD=NEW", help="rename or merge classes")
+    add("--normalize", metavar="HOW", help="zn2 (the default), zscore, psc or none")
+    add("--duration", type=float, metavar="SECONDS", help="default: the shortest scan's")
+    add("--sample-period", type=float, metavar="SECONDS", help="default: the one TR, else 0.5")
+    add("--components", type=float, metavar="N", help="of PCA-t: a count or a share; default 0.99")
+    add("--st-components", type=float, metavar="N", help="of PCA-st and kPCA-st; default: all")
+    add("--sigma", type=float, help="kPCA's kernel width; default: tuned")
+    add("--C", type=float, help="the SVM's penalty; default: tuned")
+    add("--imaging-weight", type=float, metavar="W", help="against phenotypes, 0-1; default: tuned")
+    add("--preset", choices=["sidhu2012"], help="the paper's settings, with no tuning")
+
+    simulate = commands.add_parser("simulate", help="write a simulated cohort")
+    kinds = simulate.add_subparsers(dest="kind", required=True)
+    fmri = _command(kinds, "fmri", "resting-state scans from several sites")
+    add = fmri.add_argument
+    add("--out", required=True, metavar="DIR")
+    add("--subjects", type=int, metavar="N", help="default: 120")
+    add("--shape", type=sizes, metavar="X,Y,Z", help="default: 19,22,16; at most 57,67,50")
+    add("--effect", type=float, metavar="SIZE", help="of the diagnosis; default 1, and 0 for none")
+    add("--site-effect", type=float, metavar="SIZE", help="default: 1")
+    add("--seed", type=int, help="default: 0")
+    add("--store", action="store_true", help="write a store, as an --out ending in .zarr does")
+
+    demo = _command(commands, "demo", "run a study on a small simulated cohort")
+    demo.add_argument("--out", default="voxelgram-demo", metavar="DIR")
+
+    for command in (ingest, classify, fmri, demo):
+        add = command.add_argument_group("where it runs").add_argument
+        add("--workers", type=int, metavar="N", help="processes; default: a thread on each core")
+        add(
+            "--memory", metavar="SIZE", help="for all of them together; default: half the machine's"
+        )
+        add("--scheduler", metavar="ADDRESS", help="a running Dask scheduler")
+        add("--quiet", action="store_true", help="no progress bars or notes")
+    return parser
+
+
+def _add_study_options(parser: argparse.ArgumentParser) -> None:
+    add = parser.add_argument
+    add("cohort", metavar="STORE", help="a store, or a table alone")
+    add("--target", required=True, metavar="COL", help="the column to predict")
+    add("--out", required=True, metavar="DIR", help="the folder for the results")
+
+    add = parser.add_argument_group("table").add_argument
+    add("--phenotypes", metavar="A,B", help="columns to predict from, alone and with the scans")
+    add("--categorical", metavar="A,B", help="phenotypes whose numbers are codes")
+    add("--site", metavar="COL", help="the scanning site, which gets a row of its own")
+    add("--where", metavar="EXPR", help='the rows to use, such as "Site != 2"')
+    add("--id-column", metavar="COL", help="the subject IDs of a table alone")
+
+    add = parser.add_argument_group("evaluation").add_argument
+    add("--folds", type=fold_count, metavar="N|loo", help="default: 10")
+    add("--fold-column", metavar="COL", help="a fold for each of its values, such as sites")
+    add("--groups", metavar="COL", help="rows to keep in one fold, such as families")
+    add("--holdout", metavar="STORE", help="a second cohort, which is only predicted")
+    add("--seed", type=int, help="of the folds; default: 0")
+
+    add = parser.add_argument_group("features").add_argument
+    add("--methods", metavar="A,B", help="default: all")
+    add("--average", type=int, metavar="K", help="average K x K x K voxels; default: 1")
+    add("--mask", metavar="FILE", help="the voxels to use; default: found without the labels")
+    add("--smooth-fwhm", type=float, metavar="MM", help="Gaussian smoothing")
+    add("--tissues", metavar="A,B", help="the maps to use; default: all")

@@ -1,0 +1,1 @@
+"""Find and check scans and tables; write and open the store."""

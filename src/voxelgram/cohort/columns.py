@@ -1,0 +1,60 @@
+"""What a table's columns are called and what their cells mean."""
+
+import difflib
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import pandas as pd
+
+from voxelgram.errors import VoxelgramError, listing
+
+MISSING_WORDS = frozenset(
+    ["", ".", "?", "n/a", "na", "n.a.", "nan", "null", "#n/a", "missing", "pending", "withheld"]
+)
+MISSING_NUMBERS = (-999, -9999)
+
+
+def plain_name(name: str) -> str:
+    """A column's name without case, spaces or punctuation, which R and spreadsheets change."""
+    return re.sub(r"[\W_]+", "", name.casefold())
+
+
+def find_column(name: str, columns: Iterable[str]) -> str:
+    """The column that `name` means."""
+    columns = list(columns)
+    if name in columns:
+        return name
+    alike = [column for column in columns if plain_name(column) == plain_name(name)]
+    if len(alike) == 1:
+        return alike[0]
+    by_plain_name = {plain_name(column): column for column in columns}
+    near = [by_plain_name[n] for n in difflib.get_close_matches(plain_name(name), by_plain_name)]
+    if alike or near:
+        raise VoxelgramError(f"No column {name!r}. Nearest: {listing(map(repr, alike or near))}.")
+    raise VoxelgramError(f"No column {name!r}. The table has: {listing(columns, 30) or 'none'}.")
+
+
+def as_numbers(values: pd.Series) -> pd.Series:
+    """Floats, with NaN for whatever is not a finite number."""
+    numbers = pd.to_numeric(values.astype(object), errors="coerce").astype(float)
+    return numbers.where(np.isfinite(numbers))
+
+
+def interpret(cells: pd.Series) -> pd.Series:
+    """Floats if every cell is a number or missing, else text. Missing cells are NaN."""
+    text = cells.astype(object).map(lambda cell: "" if pd.isna(cell) else str(cell).strip())
+    folded = text.map(str.casefold)
+    numbers = as_numbers(text)
+    present = ~(folded.isin(MISSING_WORDS) | numbers.isin(MISSING_NUMBERS))
+    if numbers[present].notna().all():
+        return numbers.where(present)
+    # `ADHD` and `adhd` are one label, spelt the commonest way.
+    spelling = text.groupby(folded).transform(lambda same: same.mode().iloc[0])
+    return spelling.astype(object).where(present)
+
+
+def as_label(value: object) -> str:
+    """A category's name: the codes 1, 1.0 and "1" are all `1`."""
+    text = str(value).strip()
+    return re.sub(r"^(-?\d+)\.0+$", r"\1", text)

@@ -1,0 +1,176 @@
+"""Open a store, or a table alone, as a lazy xarray Dataset."""
+
+import warnings
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeAlias
+
+import dask.array as da
+import numpy as np
+import pandas as pd
+import xarray as xr
+from dask.base import tokenize
+
+from voxelgram.cohort.columns import interpret
+from voxelgram.cohort.ids import match_ids
+from voxelgram.cohort.manifest import FORMAT_VERSION, Manifest
+from voxelgram.cohort.origin import Origin, mark, trace
+from voxelgram.cohort.scan import StoredScan
+from voxelgram.cohort.table import Table, TableSource, read_table
+from voxelgram.errors import VoxelgramError, listing
+
+CohortSource: TypeAlias = TableSource | xr.Dataset
+
+IMAGES = ("bold", "maps")
+SPACE = ("x", "y", "z")
+RESERVED = (
+    *IMAGES,
+    *SPACE,
+    "subject",
+    "participant",
+    "time",
+    "tissue",
+    "tr",
+    "n_volumes",
+    "digest",
+)
+
+
+def open_cohort(source: CohortSource, *, id_column: str | None = None) -> xr.Dataset:
+    """Open a store or a table as a lazy Dataset, with one `subject` entry for each scan.
+
+    ==============  ===========================  ==================================================
+    `bold`          subject, x, y, z, time       4D series, NaN past the end of each scan
+    `maps`          subject, x, y, z, tissue     3D maps, in place of `bold`
+    `subject`       coordinate                   the ID, plus session and run if anyone has several
+    `participant`   coordinate on subject        the ID, as the table writes it
+    `tr`            coordinate on subject        seconds between volumes
+    `n_volumes`     coordinate on subject        the scan's length
+    `digest`        coordinate on subject        a hash of the scan's content
+    other columns   variables on subject         floats or text, NaN where missing
+    ==============  ===========================  ==================================================
+
+    `attrs` holds the `affine` and who was `left_out`. `.sel()` and `.isel()` on `subject` make
+    sub-cohorts. A column with one of the names above gets the suffix `_column`.
+    """
+    if isinstance(source, xr.Dataset):
+        if "subject" not in source.dims or "participant" not in source.coords:
+            raise VoxelgramError("Expected a Dataset from open_cohort, with its subject dimension.")
+        return source
+    if isinstance(source, pd.DataFrame) or Path(source).is_file():
+        return _from_table(read_table(source, id_column))
+    return _from_store(Manifest.load(source))
+
+
+def phenotype_table(cohort: xr.Dataset) -> pd.DataFrame:
+    """Every variable and coordinate that has one value a scan."""
+    names = [name for name, variable in cohort.variables.items() if variable.dims == ("subject",)]
+    return pd.DataFrame({name: cohort[name].values for name in names})
+
+
+def stored_scans(cohort: xr.Dataset) -> Origin | None:
+    """The scans behind a cohort, or None for a table alone."""
+    name = next((name for name in IMAGES if name in cohort), None)
+    if name is None:
+        return None
+    origin = trace(cohort[name])
+    if origin is None or origin.steps:
+        raise VoxelgramError(
+            f"`{name}` was changed after open_cohort, and a study reads the store itself. "
+            "Select subjects with .sel() or .isel(), and voxels or time with the study's options."
+        )
+    return origin
+
+
+def _dataset(labels: list[str], participants: list[str], cells: pd.DataFrame) -> xr.Dataset:
+    columns = {
+        f"{name}_column" if name in RESERVED else name: (
+            "subject",
+            interpret(cells[name]).to_numpy(),
+        )
+        for name in cells
+    }
+    coords = {
+        "subject": np.array(labels, dtype=object),
+        "participant": ("subject", np.array(participants, dtype=object)),
+    }
+    return xr.Dataset(columns, coords, {"left_out": {}})
+
+
+def _from_table(table: Table) -> xr.Dataset:
+    labels = participants = list(table.cells.index)
+    if not table.cells.index.is_unique:
+        labels = list(table.cells.index + "_" + table.cells[table.session_column].to_numpy())
+    return _dataset(labels, participants, table.cells.reset_index(drop=True))
+
+
+def _from_store(manifest: Manifest) -> xr.Dataset:
+    entries = {name: entry for name, entry in sorted(manifest.entries.items()) if entry.scan}
+    scans = tuple(entry.scan for entry in entries.values() if entry.scan)
+    left_out = {name: e.problem for name, e in manifest.entries.items() if not e.scan}
+    if not scans:
+        raise VoxelgramError(f"{manifest.store} has no complete scan. Run ingest again.")
+    if left_out:
+        message = f"Not written, so left out: {listing(left_out)}. Run ingest again."
+        warnings.warn(message, stacklevel=3)
+
+    table = manifest.table or Table(pd.DataFrame())
+    table_id = match_ids((entry.subject for entry in manifest.entries.values()), table.cells.index)
+    participants = [table_id.get(entry.subject, entry.subject) for entry in entries.values()]
+    sessions = [entry.session for entry in entries.values()]
+    labels = participants if len(set(participants)) == len(participants) else list(entries)
+    cohort = _dataset(labels, participants, table.rows_of(zip(participants, sessions, strict=True)))
+
+    left_out |= dict.fromkeys(manifest.unmatched, "no row in the table")
+    left_out |= dict.fromkeys(table.cells.index.difference(list(table_id.values())), "no scan")
+    affine = manifest.grid.affine.tolist()
+    cohort.attrs.update(
+        store=manifest.store, format=FORMAT_VERSION, affine=affine, left_out=left_out
+    )
+    cohort.coords["digest"] = ("subject", np.array([scan.digest for scan in scans], dtype=object))
+    values = _lazy_values(scans)
+    cohort.coords.update(dict(zip(SPACE, map(np.arange, manifest.grid.shape), strict=True)))
+    if manifest.tissues:
+        name, last = "maps", "tissue"
+        cohort.coords["tissue"] = manifest.tissues
+    else:
+        name, last = "bold", "time"
+        cohort.coords["time"] = ("time", np.arange(values.shape[-1]), {"units": "volumes"})
+        cohort.coords["tr"] = ("subject", [scan.tr for scan in scans], {"units": "s"})
+        cohort.coords["n_volumes"] = ("subject", [scan.shape[-1] for scan in scans])
+    cohort[name] = (("subject", *SPACE, last), values, {"affine": affine})
+    cohort[name] = mark(cohort[name], Origin(scans, manifest.grid, manifest.tissues))
+    return cohort
+
+
+@dataclass(frozen=True)
+class _PaddedScans:
+    """The scans as one array, for Dask to slice."""
+
+    scans: tuple[StoredScan, ...]
+    shape: tuple[int, ...]
+    dtype: np.dtype
+    ndim: int = 5
+
+    def __getitem__(self, key: tuple[slice, ...]) -> np.ndarray:
+        # Dask may push steps and single positions down to here, so read the enclosing box.
+        picked = [np.arange(size)[part] for size, part in zip(self.shape, key, strict=True)]
+        subjects, xs = np.atleast_1d(picked[0]), np.atleast_1d(picked[1])
+        out = np.full((len(subjects), len(xs), *self.shape[2:]), np.nan, self.dtype)
+        for row, subject in zip(out, subjects if len(xs) else [], strict=False):
+            scan = self.scans[subject]
+            box = scan.read(slice(xs.min(), xs.max() + 1))[xs - xs.min()]
+            row[..., : scan.shape[-1]] = scan.scaled(box, self.dtype)
+        return out[(*(slice(None) if np.ndim(part) else 0 for part in picked[:2]), *key[2:])]
+
+
+def _lazy_values(scans: tuple[StoredScan, ...]) -> da.Array:
+    dtype = np.result_type(np.float32, *{scan.dtype for scan in scans})
+    shape = (len(scans), *scans[0].shape[:3], max(scan.shape[-1] for scan in scans))
+    return da.from_array(
+        _PaddedScans(scans, shape, dtype),
+        chunks=(1, "auto", -1, -1, -1),
+        name=f"scans-{tokenize(scans[0].store, [scan.digest for scan in scans])}",
+        fancy=False,
+        meta=np.empty((0,) * 5, dtype),
+    )

@@ -1,0 +1,156 @@
+"""Find the scans in a BIDS tree, in a flat folder or by a pattern."""
+
+import glob
+import os
+import re
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+
+from voxelgram.cohort.ids import loose_id
+from voxelgram.errors import VoxelgramError, listing
+
+IMAGE_ENDINGS = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".mgh", ".mgz")
+ONE_MAP = "map"  # the tissue name of scans that have just one file
+FIELDS = ("{subject}", "{session}", "{tissue}")
+
+
+@dataclass(frozen=True)
+class ScanFiles:
+    """One scan: a series, or a map for each tissue."""
+
+    subject: str
+    session: str | None
+    tag: str  # tells a subject's scans apart
+    files: dict[str, Path]
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    subject: str
+    session: str | None = None
+    run: str = ""
+    tissue: str = ONE_MAP
+
+
+def stem(path: Path) -> str:
+    return re.sub(r"\.(nii|hdr|img|mgh|mgz|json)(\.gz)?$", "", path.name)
+
+
+def entities(path: Path) -> dict[str, str]:
+    """The `key-value` parts of a BIDS file name."""
+    return dict(re.findall(r"(?:^|_)([a-z]+)-([^_]+)", stem(path)))
+
+
+def find_scans(
+    source: str | Path, table_ids: Collection[str], select: Mapping[str, str]
+) -> list[ScanFiles]:
+    """`select` keeps the files with those BIDS entities."""
+    source = Path(source).expanduser().absolute()
+    if "{subject}" in str(source):
+        files = _by_pattern(str(source))
+    elif not source.is_dir():
+        raise VoxelgramError(f"{source} is neither a folder nor a pattern with {{subject}}.")
+    elif any(folder.is_dir() for folder in source.glob("sub-*")):
+        files = _by_name(_bids_images(source, select), table_ids)
+    else:
+        files = _by_name(_images(source.iterdir()), table_ids)
+    files = [file for file in files if select.items() <= entities(file.path).items()]
+    if not files:
+        raise VoxelgramError(f"Found no scans in {source}{f' with {select}' if select else ''}.")
+    _refuse_mixtures(files)
+    scans: dict[tuple[str, str | None, str], dict[str, Path]] = defaultdict(dict)
+    for file in files:
+        scans[file.subject, file.session, file.run][file.tissue] = file.path
+    return [
+        ScanFiles(subject, session, (f"_ses-{session}" if session else "") + run, paths)
+        for (subject, session, run), paths in scans.items()
+    ]
+
+
+def _images(paths: Iterable[Path]) -> list[Path]:
+    return sorted(p for p in paths if p.name.endswith(IMAGE_ENDINGS) and p.name[0] != ".")
+
+
+def _bids_images(root: Path, select: Mapping[str, str]) -> list[Path]:
+    """The BOLD series, else the tissue maps; preprocessed and in a template space if any are."""
+    paths = _images(path for folder in root.glob("sub-*") for path in folder.rglob("*"))
+    paths = [path for path in paths if select.items() <= entities(path).items()]
+    for suffix in ("_bold", "_probseg"):
+        paths = [path for path in paths if stem(path).endswith(suffix)] or paths
+    for mark in ("_desc-preproc", "_space-"):
+        paths = [path for path in paths if mark in path.name] or paths
+    return paths
+
+
+def _by_name(paths: list[Path], table_ids: Collection[str]) -> list[_File]:
+    in_bids = [re.search(r"sub-[^_]+", stem(path)) for path in paths]
+    if not any(in_bids):
+        return [_File(*pair) for pair in zip(paths, _plain_ids(paths, table_ids), strict=True)]
+    files = []
+    for path, subject in zip(paths, in_bids, strict=True):
+        if subject:
+            parts = entities(path)
+            run = f"_run-{parts['run']}" if "run" in parts else ""
+            files.append(
+                _File(path, subject[0], parts.get("ses"), run, parts.get("label", ONE_MAP))
+            )
+    return files
+
+
+def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
+    """The names, less whichever of their common start and end the table's IDs lack."""
+    names = [stem(path) for path in paths]
+    start, end = (
+        len(os.path.commonprefix(texts).rstrip("0123456789"))  # noqa: RUF071 (these are not paths)
+        for texts in (names, [name[::-1] for name in names])
+    )
+    known = set(map(loose_id, table_ids))
+    readings = [[name[a : len(name) - b] for name in names] for a in (0, start) for b in (0, end)]
+    return max(readings, key=lambda ids: sum(loose_id(name) in known for name in ids))
+
+
+def _by_pattern(pattern: str) -> list[_File]:
+    wildcards, expression = "", ""
+    for part in re.split(r"(\{\w+\}|\*)", pattern):
+        if part == "*":
+            wildcards, expression = wildcards + "*", expression + r"([^/\\]*)"
+        elif part in FIELDS:
+            name = part[1:-1]
+            seen = f"(?P<{name}>" in expression
+            expression += f"(?P={name})" if seen else rf"(?P<{name}>[^/\\]+?)"
+            wildcards += "*"
+        else:
+            wildcards, expression = wildcards + glob.escape(part), expression + re.escape(part)
+    files, fields = [], re.compile(expression)
+    for path in _images(map(Path, glob.glob(wildcards))):  # noqa: PTH207 (the pattern is absolute)
+        if found := fields.fullmatch(str(path)):
+            named, parts = found.groupdict(), entities(path)
+            starred = set(range(1, fields.groups + 1)) - set(fields.groupindex.values())
+            run = "".join(f"_{found[i].strip('_')}" for i in sorted(starred) if found[i])
+            session = named.get("session", parts.get("ses"))
+            files.append(_File(path, named["subject"], session, run, named.get("tissue", ONE_MAP)))
+    return files
+
+
+def _refuse_mixtures(files: list[_File]) -> None:
+    """Other tasks, spaces or kinds of image must not pass for repeated scans."""
+    slots = Counter((file.subject, file.session, file.run, file.tissue) for file in files)
+    crowded = [f.path.name for f in files if slots[f.subject, f.session, f.run, f.tissue] > 1]
+    named = [entities(file.path) for file in files]
+    keys = ("task", "space", "res", "desc", "acq", "dir", "echo", "rec", "part")
+    choices = {
+        key: sorted(values)
+        for key in (keys if crowded else keys[:2])
+        if len(values := {parts[key] for parts in named if key in parts}) > 1
+    }
+    if choices:
+        options = "; ".join(f"{key}={' or '.join(values)}" for key, values in choices.items())
+        raise VoxelgramError(f"There are several kinds of scan. Choose with --select: {options}.")
+    if crowded:
+        raise VoxelgramError(
+            f"Several files fit one scan: {listing(crowded, 4)}. Give a pattern such as "
+            "'folder/{subject}_bold.nii.gz' or 'folder/{subject}_{tissue}.nii.gz'."
+        )

@@ -1,0 +1,117 @@
+"""A scan in the store: how it is written, and how any box of it is read back."""
+
+import hashlib
+import uuid
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from voxelgram.cohort import shard
+from voxelgram.errors import VoxelgramError
+
+ALL = slice(None)
+
+
+@dataclass(frozen=True)
+class RawScan:
+    """Unscaled values as (x, y, z, volume or tissue), with one scaling or one for each tissue."""
+
+    values: np.ndarray
+    tr: float | None = None
+    slope: tuple[float, ...] = (1.0,)
+    intercept: tuple[float, ...] = (0.0,)
+
+
+@dataclass(frozen=True)
+class StoredScan:
+    """Everything needed to read a scan; the manifest holds all but `store` and `name`."""
+
+    store: str
+    name: str
+    digest: str  # of the content, and the name of its array
+    shape: tuple[int, ...]
+    chunks: tuple[int, ...]
+    dtype: str
+    tr: float | None
+    slope: tuple[float, ...]
+    intercept: tuple[float, ...]
+    has_nan: bool
+
+    @property
+    def path(self) -> Path:
+        return Path(self.store, "scans", self.digest, shard.SHARD_NAME)
+
+    def read_raw(self, xs: slice = ALL, ys: slice = ALL) -> np.ndarray:
+        try:
+            with self.path.open("rb") as file:
+                return shard.decode(file, self.shape, self.chunks, self.dtype, xs, ys)
+        except (FileNotFoundError, shard.DamagedShard) as error:
+            reason = error if isinstance(error, shard.DamagedShard) else "its file is missing"
+            raise VoxelgramError(
+                f"Scan {self.name} in {self.store} cannot be read: {reason}. "
+                "Run ingest again to repair it."
+            ) from None
+
+    def read(self, xs: slice = ALL, ys: slice = ALL) -> np.ndarray:
+        """Unscaled values, with 0 for voxels that hold NaN, which marks them as outside."""
+        values = self.read_raw(xs, ys)
+        if self.has_nan:
+            outside = np.isnan(values)
+            values[outside.any(axis=-1) if self.tr else outside] = 0
+        return values
+
+    def scaled(self, values: np.ndarray, dtype: np.dtype | type) -> np.ndarray:
+        if set(self.slope) == {1} and set(self.intercept) == {0}:
+            return values.astype(dtype, copy=False)
+        return (values * np.array(self.slope) + np.array(self.intercept)).astype(dtype, copy=False)
+
+    def is_intact(self) -> bool:
+        try:
+            for x in range(0, self.shape[0], self.chunks[0]):
+                self.read_raw(slice(x, x + 1))
+        except VoxelgramError:
+            return False
+        return self.path.with_name("zarr.json").is_file()
+
+
+def write_scan(store: str, name: str, raw: RawScan) -> StoredScan:
+    """Write a scan under its digest. Each file appears whole, so writers never collide."""
+    values = raw.values
+    has_nan = _check_values(values, name, is_series=raw.tr is not None)
+    chunks = shard.chunk_shape(values.shape, values.itemsize)
+    data = shard.encode(values, chunks)
+    facts = (values.shape, chunks, values.dtype.name, raw.tr, raw.slope, raw.intercept)
+    digest = hashlib.sha256(repr(facts).encode())
+    digest.update(data)
+    scan = StoredScan(store, name, digest.hexdigest()[:24], *facts, has_nan)
+    metadata = shard.metadata(values.shape, chunks, values.dtype, "time" if raw.tr else "tissue")
+    scan.path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(scan.path, data)
+    write_whole(scan.path.with_name("zarr.json"), metadata)
+    return scan
+
+
+def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
+    """Refuse values that no study can use. Returns whether any are NaN."""
+    has_nan = False
+    if values.dtype.kind == "f" and not np.isfinite(values).all():
+        if np.isinf(values).any():
+            raise VoxelgramError(f"Scan {name} holds infinite values. Replace them with NaN or 0.")
+        has_nan = True
+    # An empty map may be true, as for a subject without a lesion; a still series cannot be.
+    if is_series and not any(
+        ((volume > values[..., 0]) | (volume < values[..., 0])).any()
+        for volume in np.moveaxis(values, -1, 0)[1:]
+    ):
+        raise VoxelgramError(f"Scan {name} is empty or never changes over time.")
+    return has_nan
+
+
+def write_whole(path: Path, data: bytes) -> None:
+    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
+    try:
+        partial.write_bytes(data)
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)

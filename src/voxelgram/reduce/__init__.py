@@ -1,0 +1,1 @@
+"""The passes over the scans, as Dask graphs that end in small exact summaries."""

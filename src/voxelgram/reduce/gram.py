@@ -1,0 +1,126 @@
+"""The pass over blocks of voxels: every Gram matrix that a study needs, from the same reads."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import dask
+import numpy as np
+from dask.delayed import Delayed
+
+from voxelgram.cluster import Resources, one_blas_thread
+from voxelgram.cohort.scan import StoredScan
+from voxelgram.reduce.graphs import batches, boxes, constant, even_slices, tree_sum
+from voxelgram.reduce.products import Views, add_products
+from voxelgram.signal.pipeline import Pipeline
+from voxelgram.signal.space import Box
+from voxelgram.signal.waves import Waves
+
+Grams = dict[tuple[str, int | None], np.ndarray]
+
+VOXELS_PER_PRODUCT = 256  # few enough for float32 sums to stay accurate
+LARGEST_BLOCK = 2048
+TASK_BYTES = 2**31
+
+
+@dataclass(frozen=True)
+class _Job:
+    pipeline: Pipeline
+    views: Views
+    scans: list[StoredScan]  # those that share a frame stand together
+    order: np.ndarray  # the caller's position of each
+    part: int  # voxels multiplied at a time
+
+
+def grams(
+    pipeline: Pipeline,
+    scans: Sequence[StoredScan],
+    statistics: Delayed,
+    views: Views,
+    resources: Resources,
+) -> tuple[Delayed, list[Delayed]]:
+    """The `Grams` of `views`, and the tasks that read the store."""
+    n, matrices = len(scans), len(views.keys)
+    require_room(n, matrices, resources)
+    order = np.argsort([s.tr if s.tr in pipeline.common_trs else 0 for s in scans], kind="stable")
+    held, working = _bytes_per_voxel(pipeline, scans, views)
+
+    # A third of a thread's memory each: sums of products, the block read, and work on a part of it.
+    share = resources.bytes_per_thread / 3
+    column = pipeline.mask.sum(axis=2).max()
+    resources.require(6 * column * held, "the smallest block", "raise --average")
+    most = min(math.sqrt(share / (3 * 8 * matrices)), share / (2 * column * held))
+    tiles = even_slices(n, most)
+    at_once = n if len(tiles) == 1 else 2 * most
+    # Below the caps, blocks do not depend on the machine, and so neither does the rounding.
+    wanted = np.clip(pipeline.mask.sum() // 16, VOXELS_PER_PRODUCT, LARGEST_BLOCK)
+    wanted *= 64 if pipeline.space.smooth_fwhm else 1
+    blocks = boxes(pipeline.mask, int(max(1, min(wanted, share / (at_once * held)))))
+    wide = VOXELS_PER_PRODUCT * (1 if pipeline.time else 64)
+    part = int(max(1, min(wide, share / (at_once * working))))
+
+    pairs = list(itertools.combinations_with_replacement(tiles, 2))
+    work = at_once * held * pipeline.mask.sum()
+    count = math.ceil(max(4 * resources.threads / len(pairs), work / TASK_BYTES))
+    job = constant(_Job(pipeline, views, [scans[i] for i in order], order, part))
+    task, runs = dask.delayed(gram_blocks), [constant(run) for run in batches(blocks, count)]
+    steps = [[task(job, statistics, rows, columns, run) for run in runs] for rows, columns in pairs]
+    result = dask.delayed(assemble_grams)(job, pairs, [tree_sum(parts) for parts in steps])
+    return result, [step for parts in steps for step in parts]
+
+
+def require_room(scans: int, matrices: int, resources: Resources) -> None:
+    what = f"{matrices} Gram matrices of {scans} scans"
+    resources.require(1.5 * 8 * matrices * scans**2, what, "use fewer --folds or --methods")
+
+
+def _bytes_per_voxel(
+    pipeline: Pipeline, scans: Sequence[StoredScan], views: Views
+) -> tuple[float, float]:
+    """For one scan: while it is held in a block, and while it is being multiplied."""
+    if not pipeline.time:
+        return 16 * len(pipeline.tissues), 8 * len(pipeline.tissues)
+    width = np.mean([pipeline.frame(scan).basis.shape[1] for scan in scans])
+    scores = sum(axes.shape[1] for sets in views.projections.values() for axes in sets)
+    return 8 + 4 * width, 32 + 4 * (width + len(pipeline.time.times) / 2 + scores)
+
+
+@one_blas_thread()
+def gram_blocks(
+    job: _Job, statistics: np.ndarray, rows: slice, columns: slice, blocks: Sequence[Box]
+) -> np.ndarray:
+    totals = np.zeros((len(job.views.keys), rows.stop - rows.start, columns.stop - columns.start))
+    for box in blocks:
+        _add_block(
+            totals, job, statistics[job.order], [rows] if rows == columns else [rows, columns], box
+        )
+    return totals
+
+
+def _add_block(
+    totals: np.ndarray, job: _Job, statistics: np.ndarray, tiles: Sequence[slice], box: Box
+) -> None:
+    sides = [_read(job.pipeline, job.scans[tile], statistics[tile], box) for tile in tiles]
+    for part in even_slices(sides[0][0].level.shape[1], job.part):
+        seen = [job.views.of([group.voxels(part) for group in side]) for side in sides]
+        for total, *pair in zip(totals, *seen, strict=True):
+            add_products(total, pair[0], pair[-1])
+
+
+def _read(
+    pipeline: Pipeline, scans: list[StoredScan], statistics: np.ndarray, box: Box
+) -> list[Waves]:
+    runs = itertools.groupby(range(len(scans)), lambda i: pipeline.frame(scans[i]))
+    members = [list(run) for _, run in runs]
+    return [pipeline.waves([scans[i] for i in run], statistics[run], box) for run in members]
+
+
+def assemble_grams(job: _Job, pairs: list[tuple[slice, slice]], tiles: list[np.ndarray]) -> Grams:
+    result = np.empty((len(job.views.keys), len(job.scans), len(job.scans)))
+    for (rows, columns), tile in zip(pairs, tiles, strict=True):
+        for gram, block in zip(result, tile, strict=True):
+            gram[np.ix_(job.order[rows], job.order[columns])] = block
+            if rows != columns:
+                gram[np.ix_(job.order[columns], job.order[rows])] = block.T
+    return dict(zip(job.views.keys, result, strict=True))

@@ -1,0 +1,100 @@
+"""Inner products between scans over a block of voxels, in NumPy."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import lru_cache
+
+import numpy as np
+
+from voxelgram.reduce.survey import SERIES, SPECTRA
+from voxelgram.signal.waves import Frame, Waves, spectra, spectrum_frame
+
+
+@dataclass(frozen=True, eq=False)
+class Views:
+    """The Gram matrices that one pass makes: of whole domains, and of projections of them."""
+
+    domains: Sequence[str] = ()
+    projections: dict[str, list[np.ndarray]] = field(default_factory=dict)  # each (points x m)
+
+    @property
+    def keys(self) -> list[tuple[str, int | None]]:
+        keys: list[tuple[str, int | None]] = []
+        for domain in (SERIES, SPECTRA):
+            keys += [(domain, None)] * (domain in self.domains)
+            keys += [(domain, i) for i in range(len(self.projections.get(domain, [])))]
+        return keys
+
+    def of(self, series: list[Waves]) -> Iterator[list[Waves]]:
+        """The scans as each view sees them, in the order of `keys`."""
+        for domain in (SERIES, SPECTRA):
+            if domain in self.domains or domain in self.projections:
+                groups = series if domain == SERIES else [spectra(series)]
+                if domain in self.domains:
+                    yield groups
+                if domain in self.projections:
+                    yield from ([scores] for scores in self._project(domain, groups))
+
+    def _project(self, domain: str, groups: list[Waves]) -> Iterator[Waves]:
+        sizes = [axes.shape[1] for axes in self.projections[domain]]
+        level = np.concatenate([group.level for group in groups])
+        # With voxels last, each projection's scores are one run of memory for each scan.
+        scores = np.empty((len(level), sum(sizes), level.shape[1]), np.float32)
+        for group, rows in zip(groups, _rows(groups), strict=True):
+            of_level, of_rest = _loadings(self, domain, group.frame)
+            np.matmul(of_rest, group.rest.swapaxes(1, 2), out=scores[rows])
+        for first, size in zip(np.cumsum(sizes) - sizes, sizes, strict=True):
+            leading = level * of_level[first] + scores[:, first]
+            yield Waves(leading, scores[:, first + 1 : first + size], spectrum_frame(size))
+
+
+@lru_cache(maxsize=16)
+def _loadings(views: Views, domain: str, frame: Frame) -> tuple[np.ndarray, np.ndarray]:
+    """Each set of axes, turned within its span so that only its first sees the large `level`."""
+    turned = [
+        axes @ np.linalg.qr((frame.axis @ axes)[:, None], mode="complete").Q
+        for axes in views.projections[domain]
+    ]
+    stacked = np.hstack(turned).T
+    return stacked @ frame.axis, (stacked @ frame.basis).astype(np.float32)
+
+
+def _rows(groups: Sequence[Waves]) -> list[slice]:
+    ends = np.cumsum([len(group.level) for group in groups])
+    return [slice(end - len(group.level), end) for group, end in zip(groups, ends, strict=True)]
+
+
+def add_products(total: np.ndarray, left: list[Waves], right: list[Waves]) -> None:
+    """Add to `total` the inner products of the `left` scans with the `right`."""
+    symmetric = left is right
+    levels = np.concatenate([group.level for group in left])
+    total += levels @ (levels if symmetric else np.concatenate([g.level for g in right])).T
+    for i, (a, rows) in enumerate(zip(left, _rows(left), strict=True)):
+        for j, (b, columns) in enumerate(zip(right, _rows(right), strict=True)):
+            if a.rest.size and not (symmetric and j < i):
+                block = _rest_products(a, b)
+                total[rows, columns] += block
+                if symmetric and j > i:
+                    total[columns, rows] += block.T
+
+
+def _rest_products(a: Waves, b: Waves) -> np.ndarray:
+    if a.frame is b.frame:
+        return _flat(a.rest) @ _flat(b.rest).T
+    if _cost_of_moving(a, b) > _cost_of_moving(b, a):
+        return _rest_products(b, a).T
+    return _flat(a.rest @ _change_of_frame(a.frame, b.frame)) @ _flat(b.rest).T
+
+
+def _cost_of_moving(a: Waves, b: Waves) -> int:
+    """Multiplications a voxel, to express `a` in the frame of `b` and take their products."""
+    return len(a.rest) * b.rest.shape[2] * (a.rest.shape[2] + len(b.rest))
+
+
+@lru_cache(maxsize=64)
+def _change_of_frame(source: Frame, target: Frame) -> np.ndarray:
+    return (source.basis.T @ target.basis).astype(np.float32)
+
+
+def _flat(rest: np.ndarray) -> np.ndarray:
+    return rest.reshape(len(rest), -1)

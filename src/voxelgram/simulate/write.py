@@ -1,0 +1,91 @@
+"""Write a simulated cohort as NIfTI files or straight into a store."""
+
+from functools import partial
+from pathlib import Path
+from typing import Protocol, Unpack
+
+import dask
+import nibabel as nib
+import numpy as np
+import pandas as pd
+from isal import igzip
+
+from voxelgram.cluster import ClusterOptions, connect
+from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.manifest import Entry, Manifest
+from voxelgram.cohort.scan import RawScan
+from voxelgram.cohort.table import read_table
+from voxelgram.cohort.writer import Incoming, add_scans, locked
+from voxelgram.errors import VoxelgramError
+from voxelgram.reduce.graphs import constant
+
+
+class Simulation(Protocol):
+    """`table` has a row for each scan, with `participant_id`, and `TR` if the scans are series."""
+
+    @property
+    def table(self) -> pd.DataFrame: ...
+    @property
+    def affine(self) -> np.ndarray: ...
+    @property
+    def planted(self) -> np.ndarray: ...
+    @property
+    def tissues(self) -> tuple[str, ...]: ...
+    def scan(self, row: int) -> np.ndarray: ...
+
+
+def write_cohort(
+    simulation: Simulation, out: str | Path, store: bool, **where_to_run: Unpack[ClusterOptions]
+) -> Path:
+    """A store if `store` is set or `out` ends in .zarr; else a BIDS-like folder."""
+    out = Path(out).expanduser().absolute()
+    if out.exists() and (out.is_file() or any(out.iterdir())):
+        raise VoxelgramError(f"{out} is not empty. Choose another --out.")
+    table = simulation.table
+    sessions = table["session_id"] if "session_id" in table else [None] * len(table)
+    names = ["_".join(filter(None, p)) for p in zip(table["participant_id"], sessions, strict=True)]
+    with connect(**where_to_run) as cluster:
+        if store or out.suffix == ".zarr":
+            grid = Grid(simulation.planted.shape, simulation.affine)
+            manifest = Manifest(str(out), grid, list(simulation.tissues) or None, read_table(table))
+            incoming = [
+                Incoming(
+                    name, Entry(subject, session, [["simulated"]]), partial(_raw, simulation, i)
+                )
+                for i, (name, subject, session) in enumerate(
+                    zip(names, table["participant_id"], sessions, strict=True)
+                )
+            ]
+            with locked(out):
+                add_scans(manifest, incoming, cluster)
+        else:
+            out.mkdir(parents=True, exist_ok=True)
+            shared, write = constant(simulation), dask.delayed(write_nifti)
+            cluster.compute(
+                [write(shared, i, out, name) for i, name in enumerate(names)], "Simulating"
+            )
+            planted = nib.Nifti1Image(simulation.planted.astype(np.uint8), simulation.affine)
+            planted.to_filename(out / "planted.nii.gz")
+            table.to_csv(out / "participants.tsv", sep="\t", index=False, na_rep="n/a")
+    return out
+
+
+def _raw(simulation: Simulation, row: int) -> RawScan:
+    tr = None if simulation.tissues else float(simulation.table["TR"].iloc[row])
+    return RawScan(simulation.scan(row), tr)
+
+
+def write_nifti(simulation: Simulation, row: int, out: Path, name: str) -> None:
+    raw = _raw(simulation, row)
+    if raw.tr:
+        files = {f"func/{name}_task-rest_bold": raw.values}
+    else:
+        maps = zip(simulation.tissues, np.moveaxis(raw.values, -1, 0), strict=True)
+        files = {f"anat/{name}_label-{tissue}_probseg": values for tissue, values in maps}
+    for file, values in files.items():
+        image = nib.Nifti1Image(values, simulation.affine)
+        image.header.set_xyzt_units("mm", "sec")
+        image.header["pixdim"][4] = raw.tr or 1
+        path = out.joinpath(*name.split("_"), f"{file}.nii.gz")
+        path.parent.mkdir(parents=True, exist_ok=True)
+        path.write_bytes(igzip.compress(image.to_bytes(), compresslevel=1))

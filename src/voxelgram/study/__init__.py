@@ -1,0 +1,1 @@
+"""Folds, tuning, statistics and results."""

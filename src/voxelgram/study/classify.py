@@ -1,0 +1,242 @@
+"""Predict a diagnosis by the methods of Sidhu et al. 2012."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Any, Unpack
+
+import dask
+import numpy as np
+from dask.delayed import Delayed
+
+from voxelgram.cluster import Cluster, ClusterOptions, connect, one_blas_thread, open_console
+from voxelgram.cohort.dataset import CohortSource
+from voxelgram.errors import VoxelgramError, listing
+from voxelgram.learn.pca import check_components
+from voxelgram.learn.svm import winners
+from voxelgram.reduce.graphs import constant
+from voxelgram.signal.masking import MaskSource
+from voxelgram.study import imaging
+from voxelgram.study.folds import Folds, make_folds
+from voxelgram.study.inputs import read_tables
+from voxelgram.study.labels import Task, classification_tasks, require_enough
+from voxelgram.study.methods import (
+    IMAGING_METHODS,
+    METHODS_FOR_MAPS,
+    Evidence,
+    Model,
+    Setting,
+    SVMOptions,
+)
+from voxelgram.study.metrics import classification_metrics
+from voxelgram.study.results import Study, require_free, start_record
+from voxelgram.study.sample import Sample, draw_sample, names
+from voxelgram.study.search import tune
+from voxelgram.study.tables import Outcome, Row, tabulate
+
+Names = str | Sequence[str] | None
+
+SIDHU_2012 = {
+    "average": 3,
+    "duration": 185.0,
+    "sample_period": 0.5,
+    "normalize": "zn2",
+    "sigma": 150.0,
+    "C": 1.0,
+}
+FINAL_TOLERANCE = 1e-5
+
+
+def classify(
+    cohort: CohortSource,
+    *,
+    target: str,
+    out: str | Path | None = None,
+    phenotypes: Names = None,
+    categorical: Names = None,
+    site: str | None = None,
+    where: str | None = None,
+    id_column: str | None = None,
+    control: object | None = None,
+    relabel: Mapping[Any, Any] | None = None,
+    folds: int | str = 10,
+    fold_column: str | None = None,
+    groups: str | None = None,
+    holdout: CohortSource | None = None,
+    seed: int = 0,
+    methods: Names = None,
+    average: int | None = None,
+    mask: MaskSource = None,
+    smooth_fwhm: float = 0.0,
+    tissues: Names = None,
+    normalize: str | None = None,
+    duration: float | None = None,
+    sample_period: float | None = None,
+    components: float = 0.99,
+    st_components: float | None = None,
+    sigma: float | None = None,
+    C: float | None = None,
+    imaging_weight: float | None = None,
+    preset: str | None = None,
+    **where_to_run: Unpack[ClusterOptions],
+) -> Study:
+    """Cross-validate each method on the scans, the phenotypes and both, against the majority class.
+
+    `cohort` is a Dataset from `open_cohort`, a store's path, or a table alone. The other
+    parameters are the options of `voxelgram classify`; see `voxelgram classify --help`. Whichever
+    of `C`, `sigma` and `imaging_weight` is not given is tuned inside each training fold. With
+    `out`, the study is saved there too.
+    """
+    given = {name: value for name, value in locals().items() if name != "where_to_run"}
+    if preset not in (None, "sidhu2012"):
+        raise VoxelgramError(f"classify has the preset sidhu2012, not {preset!r}.")
+    chosen: dict[str, Any] = given | {
+        k: v for k, v in SIDHU_2012.items() if preset and given[k] is None
+    }
+    svm = SVMOptions(chosen["C"], chosen["sigma"], imaging_weight, st_components, bool(preset))
+    _check_numbers(svm, components)
+    if out is not None:
+        require_free(out)
+
+    columns = [*names(phenotypes), *filter(None, [site])]
+    sample = draw_sample(cohort, holdout, target, columns, where, id_column)
+    tasks = classification_tasks(sample.column(target), relabel or {}, control)
+    tables, readings = read_tables(sample, target, names(phenotypes), names(categorical), site)
+    splits = make_folds(sample, tasks[-1].codes, folds, fold_column, groups, seed)
+    require_enough(tasks[-1], splits, 2 if fold_column or groups or folds == "loo" else int(folds))
+    rows = _rows(names(methods), sample, list(tables), svm)
+    models = list(dict.fromkeys(rows.values()))
+    sizes = zip(tasks[-1].classes, np.bincount(tasks[-1].codes), strict=True)
+    readings = {target: "classes " + listing((f"{c} ({n})" for c, n in sizes), 20), **readings}
+    console = open_console(where_to_run.get("quiet", False))
+    record = start_record(chosen, sample, readings, console)
+
+    with connect(**where_to_run) as cluster:
+        grams = constant({})
+        if sample.origin and (scanned := [model for model in models if model.domain]):
+            signal = imaging.SignalOptions(
+                1 if chosen["average"] is None else chosen["average"],
+                smooth_fwhm,
+                mask,
+                chosen["normalize"],
+                chosen["duration"],
+                chosen["sample_period"],
+                names(tissues),
+            )
+            pipeline = imaging.plan_pipeline(sample.origin, sample.n_training, signal, cluster)
+            record["signal"] = imaging.describe(pipeline, console)
+            whole = {str(m.domain) for m in scanned if m.reduction != "pca-t"}
+            projected = {str(m.domain) for m in scanned if m.reduction == "pca-t"}
+            grams, record["pca_t_components"] = imaging.summarize(
+                sample.origin, pipeline, splits, whole, projected, components, cluster
+            )
+        evidence = dask.delayed(Evidence)(grams, *map(constant, (tables, tasks, splits)))
+        evidence = cluster.client.persist(evidence, optimize_graph=False)
+        settings = tune(models, tasks, splits, evidence, seed, cluster)
+        scores = _out_of_fold_scores(settings, splits, evidence, cluster)
+
+    outcomes = []
+    for t, task in enumerate(tasks):
+        outcomes.append(_baseline(task, splits))
+        for row, model in rows.items():
+            own = scores[model][t]
+            tuned = [fold[t]._asdict() for fold in settings[model]]
+            outcomes.append(_outcome(task, row, winners(own), own, splits, tuned))
+    study = Study(**tabulate(outcomes, sample, splits), record=record)
+    if out is not None:
+        study.save(out)
+    return study
+
+
+def _check_numbers(svm: SVMOptions, components: float) -> None:
+    for option, value, top in (
+        ("--C", svm.C, np.inf),
+        ("--sigma", svm.sigma, np.inf),
+        ("--imaging-weight", svm.imaging_weight, 1),
+    ):
+        if value is not None and not 0 < value < top:
+            raise VoxelgramError(f"{option} must lie between 0 and {top}, not at {value}.")
+    for keep in (components, svm.st_components):
+        if keep is not None:
+            check_components(keep)
+
+
+def _rows(
+    methods: list[str], sample: Sample, tables: list[str], svm: SVMOptions
+) -> dict[Row, Model]:
+    """The phenotype and site rows come with any method, since they are what it has to beat."""
+    offered: Sequence[str] = ()
+    if sample.origin:
+        offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
+    known = [*offered, *tables, "baseline"]
+    methods = [method.casefold() for method in methods]
+    if unknown := [method for method in methods if method not in known]:
+        raise VoxelgramError(
+            f"No method {listing(unknown)} for these inputs: use {listing(known, 12)}."
+        )
+    if not (offered or tables):
+        raise VoxelgramError("A table alone has no scans, so name its inputs with --phenotypes.")
+    rows = {Row(table, "svm", "phenotypes"): Model(svm, table=table) for table in tables}
+    for inputs, table in (("imaging", None), ("both", "phenotypes")):
+        for method in offered if table in (None, *tables) else ():
+            if method in methods or not methods:
+                rows[Row(method, "svm", inputs)] = Model.of(method, table, svm)
+    return rows
+
+
+def _out_of_fold_scores(
+    settings: dict[Model, list[list[Setting]]], folds: Folds, evidence: Delayed, cluster: Cluster
+) -> dict[Model, list[np.ndarray]]:
+    """For each model and task, (scans, classes) from the SVM of each scan's own fold."""
+    fits = [
+        dask.delayed(fit_fold)(evidence, constant((model, fold, chosen)))
+        for model, by_fold in settings.items()
+        for fold, chosen in enumerate(by_fold)
+    ]
+    results = iter(cluster.compute(fits, "Fitting folds"))
+    order = np.argsort(np.concatenate([folds.test(fold) for fold in range(len(folds))]))
+    by_model = {model: [next(results) for _ in range(len(folds))] for model in settings}
+    return {
+        model: [np.concatenate(parts)[order] for parts in zip(*by_fold, strict=True)]
+        for model, by_fold in by_model.items()
+    }
+
+
+@one_blas_thread()
+def fit_fold(evidence: Evidence, job: tuple[Model, int, list[Setting]]) -> list[np.ndarray]:
+    model, fold, settings = job
+    train, test = evidence.folds.train(fold), evidence.folds.test(fold)
+    scores: dict[int, np.ndarray] = {}
+    for setting in set(settings):  # tasks that chose alike share the kernel
+        own = [i for i, chosen in enumerate(settings) if chosen == setting]
+        tasks = [evidence.tasks[i] for i in own]
+        found = model.scores(evidence, fold, train, tasks, [setting], FINAL_TOLERANCE)
+        scores.update(zip(own, found, strict=True))
+    return [scores[i][0, test] for i in range(len(settings))]
+
+
+def _baseline(task: Task, folds: Folds) -> Outcome:
+    majority = np.array(
+        [np.bincount(task.codes[folds.train(i)]).argmax() for i in range(len(folds))]
+    )
+    no_ranking = np.zeros((len(task.codes), len(task.classes)))
+    return _outcome(
+        task, Row("baseline", "majority", "none"), majority[folds.of_row], no_ranking, folds
+    )
+
+
+def _outcome(
+    task: Task,
+    row: Row,
+    predicted: np.ndarray,
+    scores: np.ndarray,
+    folds: Folds,
+    settings: Sequence[dict[str, object]] = (),
+) -> Outcome:
+    def metrics(rows: np.ndarray) -> dict[str, float]:
+        return classification_metrics(
+            task.codes[rows], predicted[rows], scores[rows], folds.of_row[rows]
+        )
+
+    classes = np.array(task.classes, dtype=object)
+    columns = {"observed": classes[task.codes], "predicted": classes[predicted]}
+    return Outcome(task.name, row, columns, 1.0 * (predicted == task.codes), metrics, settings)

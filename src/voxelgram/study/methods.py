@@ -1,0 +1,152 @@
+"""The rows of a classification study, and the kernel that each one's SVM sees."""
+
+import itertools
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from voxelgram.learn import kernels
+from voxelgram.learn.phenotypes import Phenotypes
+from voxelgram.learn.svm import class_scores
+from voxelgram.reduce.gram import Grams
+from voxelgram.reduce.survey import SERIES, SPECTRA
+from voxelgram.study.folds import Folds
+from voxelgram.study.labels import Task
+
+# Each method's domain, and how it is reduced.
+IMAGING_METHODS = {
+    "pca-t": (SERIES, "pca-t"),
+    "pca-st": (SERIES, "pca-st"),
+    "kpca-st": (SERIES, "kpca-st"),
+    "fft": (SPECTRA, None),
+    "fft+pca-t": (SPECTRA, "pca-t"),
+    "fft+pca-st": (SPECTRA, "pca-st"),
+    "fft+kpca-st": (SPECTRA, "kpca-st"),
+}
+METHODS_FOR_MAPS = ("pca-st", "kpca-st")
+
+# Where settings score the same the first wins, so the plainest come first.
+CS = (0.1, 1.0, 10.0, 100.0)
+WIDTHS = (1.0, 2.0, 0.5)  # times the median distance between training subjects
+WEIGHTS = (0.5, 0.1, 0.9)  # imaging's share of the variance, beside phenotypes
+
+
+class Setting(NamedTuple):
+    width: float | None
+    weight: float | None
+    C: float
+
+
+@dataclass(frozen=True)
+class Evidence:
+    """All that the fits need. It lives on the workers."""
+
+    grams: Grams
+    tables: dict[str, Phenotypes]
+    tasks: list[Task]
+    folds: Folds
+
+
+@dataclass(frozen=True)
+class SVMOptions:
+    C: float | None = None
+    sigma: float | None = None
+    imaging_weight: float | None = None
+    st_components: float | None = None
+    as_published: bool = False  # the paper's kPCA projection, and features that are not rescaled
+
+
+@dataclass(frozen=True)
+class Model:
+    """Rows that come to the same model, such as `fft` and `fft+pca-st`, are fitted once."""
+
+    options: SVMOptions
+    domain: str | None = None
+    reduction: str | None = None
+    table: str | None = None
+
+    @classmethod
+    def of(cls, method: str, table: str | None, options: SVMOptions) -> "Model":
+        domain, reduction = IMAGING_METHODS[method]
+        # With all its components, PCA only turns the data, which a linear SVM does not notice.
+        if reduction == "pca-st" and options.st_components is None:
+            reduction = None
+        return cls(options, domain, reduction, table)
+
+    @property
+    def settings(self) -> list[Setting]:
+        given = self.options
+        widths = WIDTHS if self.reduction == "kpca-st" and given.sigma is None else [None]
+        weights: Sequence[float | None] = [None]
+        if self.domain and self.table:
+            weights = (
+                [given.imaging_weight] if given.imaging_weight or given.as_published else WEIGHTS
+            )
+        Cs = CS if given.C is None else [given.C]
+        return [Setting(*values) for values in itertools.product(widths, weights, Cs)]
+
+    def scores(
+        self,
+        evidence: Evidence,
+        fold: int,
+        train: np.ndarray,
+        tasks: Sequence[Task],
+        settings: Sequence[Setting],
+        tolerance: float,
+    ) -> list[np.ndarray]:
+        """For each task, (settings, all subjects, classes) from SVMs fitted on `train`."""
+        runs = [
+            (key, [s.C for s in run]) for key, run in itertools.groupby(settings, lambda s: s[:2])
+        ]
+        found: list[list[np.ndarray]] = [[] for _ in tasks]
+        mixes = self._kernels(evidence, fold, train, [key for key, _ in runs])
+        for kernel, (_, Cs) in zip(mixes, runs, strict=True):
+            for task, own in zip(tasks, found, strict=True):
+                labels = task.codes[train]
+                own.append(class_scores(kernel, train, labels, len(task.classes), Cs, tolerance))
+        return [np.concatenate(own) for own in found]
+
+    def _kernels(
+        self, evidence: Evidence, fold: int, train: np.ndarray, mixes: Sequence[tuple]
+    ) -> Iterator[np.ndarray]:
+        """One for each (width, weight)."""
+        if self.table:
+            features = evidence.tables[self.table].features(train)
+            table = self._scaled(features @ features[train].T, train)
+        if not self.domain:
+            yield table
+            return
+        gram = evidence.grams[self.domain, fold if self.reduction == "pca-t" else None]
+        if self.reduction == "kpca-st":
+            squares = kernels.squared_distances(gram, train)
+            unit = self.options.sigma or kernels.median_distance(squares, train)
+        for width, run in itertools.groupby(mixes, lambda mix: mix[0]):
+            if self.reduction == "kpca-st":
+                imaging = self._reduced(kernels.rbf(squares, unit * (width or 1)), train)
+            else:
+                imaging = self._reduced(gram.take(train, axis=1), train)
+            for _, weight in run:
+                if not self.table:
+                    yield imaging
+                else:
+                    yield (
+                        imaging + table
+                        if weight is None
+                        else weight * imaging + (1 - weight) * table
+                    )
+
+    def _reduced(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
+        """The inner products of the component scores."""
+        kernel = kernels.centered(kernel, train)
+        if self.options.st_components and self.reduction in ("pca-st", "kpca-st"):
+            scores = kernels.component_scores(kernel, train, self.options.st_components)
+            kernel = scores @ scores[train].T
+        if self.options.as_published and self.reduction == "kpca-st":
+            kernel = kernel @ kernel[train]  # the paper does not divide by the eigenvalues' roots
+        return self._scaled(kernel, train)
+
+    def _scaled(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
+        plain = self.options.as_published and self.options.imaging_weight is None
+        return kernel if plain else kernels.unit_variance(kernel, train)

@@ -1,0 +1,121 @@
+"""Who is in a study, with which columns and scans, and who was left out."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import pandas as pd
+
+from voxelgram.cohort.columns import find_column, interpret
+from voxelgram.cohort.dataset import CohortSource, open_cohort, phenotype_table, stored_scans
+from voxelgram.cohort.ids import match_ids
+from voxelgram.cohort.origin import Origin
+from voxelgram.errors import VoxelgramError, listing
+
+
+@dataclass(frozen=True)
+class Sample:
+    """A row for each scan: the training cohort's, sorted by name, and then the holdout's."""
+
+    table: pd.DataFrame
+    n_training: int
+    origin: Origin | None
+    left_out: dict[str, str]
+
+    def column(self, name: str) -> pd.Series:
+        return self.table[find_column(name, self.table)]
+
+
+def names(value: str | Sequence[str] | None) -> list[str]:
+    """A list of names, from a list or from text with commas."""
+    parts = value.split(",") if isinstance(value, str) else value or []
+    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
+
+
+def draw_sample(
+    cohort: CohortSource,
+    holdout: CohortSource | None,
+    target: str,
+    columns: Sequence[str],
+    where: str | None,
+    id_column: str | None,
+) -> Sample:
+    """The rows that pass `where` and have a target. The holdout must have `columns` too."""
+    sample = _select(cohort, target, where, id_column)
+    wanted = [find_column(name, sample.table) for name in [target, *columns]]
+    if holdout is not None:
+        try:
+            other = _select(holdout, target, where, id_column)
+            own = {find_column(name, other.table): name for name in wanted}
+        except VoxelgramError as error:
+            raise VoxelgramError(f"In the holdout: {error}") from None
+        sample = _joined(sample, replace(other, table=other.table.rename(columns=own)))
+    # A column may be all numbers only now that some rows are gone.
+    return replace(
+        sample, table=sample.table.assign(**{n: interpret(sample.table[n]) for n in wanted})
+    )
+
+
+def _select(source: CohortSource, target: str, where: str | None, id_column: str | None) -> Sample:
+    cohort = open_cohort(source, id_column=id_column)
+    table, origin = phenotype_table(cohort), stored_scans(cohort)
+    target = find_column(target, table)
+    reasons = pd.Series("", index=table.index)
+    reasons[interpret(table[target]).isna()] = f"no {target}"
+    if where:
+        reasons[~_passes(table, where)] = "does not pass --where"
+    kept = table[reasons == ""].sort_values("subject", kind="stable")
+    if kept.empty:
+        raise VoxelgramError(f"No row has a {target}{f' and passes {where!r}' if where else ''}.")
+    left_out = dict(zip(table["subject"][reasons != ""], reasons[reasons != ""], strict=True))
+    if origin:
+        origin = replace(origin, scans=tuple(origin.scans[i] for i in kept.index))
+    left_out = {**cohort.attrs.get("left_out", {}), **left_out}
+    return Sample(kept.reset_index(drop=True), len(kept), origin, left_out)
+
+
+def _passes(table: pd.DataFrame, where: str) -> pd.Series:
+    try:
+        passes = table.eval(where, engine="python", local_dict={}, global_dict={})
+    except Exception as error:  # the expression is the user's, and may fail in any way
+        raise VoxelgramError(
+            f'--where {where!r} failed: {error}. Write it like "Site != 2 and `Verbal IQ` > 80" '
+            f"or \"Sex == 'F'\". The columns are {listing(table, 30)}."
+        ) from None
+    if not isinstance(passes, pd.Series) or passes.dtype != bool:
+        raise VoxelgramError(f"--where {where!r} must be true or false for each row; use == or >.")
+    return passes
+
+
+def _joined(training: Sample, holdout: Sample) -> Sample:
+    shared = list(match_ids(holdout.table["participant"], training.table["participant"]))
+    origin = training.origin
+    if origin:
+        other = holdout.origin
+        if not other or other.tissues != origin.tissues or not other.grid.matches(origin.grid):
+            found = f"{other.tissues or 'series'} on {other.grid}" if other else "no scans"
+            raise VoxelgramError(
+                f"The holdout has {found}; expected {origin.tissues or 'series'} on {origin.grid}."
+            )
+        if not origin.tissues:  # two people may well have the same map, such as an empty one
+            copies = holdout.table["digest"].isin(training.table["digest"])
+            shared += list(holdout.table["participant"][copies])
+        origin = replace(origin, scans=origin.scans + other.scans)
+    if shared:
+        raise VoxelgramError(
+            f"In both the training cohort and the holdout: {listing(dict.fromkeys(shared))}. "
+            "Remove them from one, or give different people different IDs."
+        )
+    table = pd.concat([training.table, holdout.table], ignore_index=True)
+    # Two stores' rows for each other's subjects are not news.
+    used = set(table["participant"])
+    left_out = {
+        k: why for k, why in (holdout.left_out | training.left_out).items() if k not in used
+    }
+    return Sample(table, len(training.table), origin, left_out)
+
+
+def fingerprint(sample: Sample) -> str:
+    """Changes with any scan or any cell of the rows in use."""
+    hashes = pd.util.hash_pandas_object(sample.table.astype(str), index=False)
+    return f"{np.bitwise_xor.reduce(hashes.to_numpy()):016x}"

@@ -1,0 +1,46 @@
+from pathlib import Path
+
+import pytest
+from distributed import Client
+from hypothesis import settings
+
+import voxelgram as vg
+
+settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
+settings.load_profile("quick")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def client():
+    """Studies use the active client, so the tests start one cluster and not hundreds."""
+    address = "127.0.0.1:0"
+    with Client(
+        processes=False,
+        n_workers=1,
+        threads_per_worker=2,
+        dashboard_address=address,
+        worker_dashboard_address=address,
+        silence_logs=50,
+    ) as client:
+        yield client
+
+
+@pytest.fixture(scope="session")
+def real_data():
+    folder = Path(__file__).parents[2] / "shared" / "data"
+    if not folder.is_dir():
+        pytest.skip("the real data sets are not beside this checkout")
+    return folder
+
+
+@pytest.fixture(scope="session")
+def simulated(tmp_path_factory):
+    """A folder of 48 simulated scans at five TRs, with a weak effect, so that errors are made."""
+    out = tmp_path_factory.mktemp("simulated")
+    return vg.simulate_fmri(out, subjects=48, shape=(8, 9, 7), effect=0.7, quiet=True)
+
+
+@pytest.fixture(scope="session")
+def cohort(simulated, tmp_path_factory):
+    out = tmp_path_factory.mktemp("store") / "cohort.zarr"
+    return vg.ingest(simulated, table=simulated / "participants.tsv", out=out, quiet=True)

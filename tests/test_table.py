@@ -1,0 +1,84 @@
+import numpy as np
+import pandas as pd
+import pytest
+
+import voxelgram as vg
+from voxelgram.cohort.ids import match_ids
+
+CLEAN = "participant_id,Age,DX\n0010001,9.5,ADHD\n0010002,-999,control\n0010003,11.25,ADHD\n"
+
+
+def opened(tmp_path, text, **options):
+    path = tmp_path / "table.csv"
+    path.write_bytes(text if isinstance(text, bytes) else text.encode())
+    return vg.open_cohort(path, **options)
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        CLEAN,
+        "\ufeff" + CLEAN.replace("\n", "\r\n"),
+        CLEAN.replace("\n", "\r"),
+        CLEAN.replace(",", "\t"),
+        CLEAN.replace(",", ";").replace(".", ","),
+        CLEAN.replace(",", " , "),
+        "Phenotypes, as of May\n\n" + CLEAN.replace("\n", "\n,,\n"),
+        CLEAN.replace("-999", "n/a"),
+        CLEAN.replace("-999", "Pending"),
+        CLEAN.replace("-999", ""),
+        CLEAN.replace("11.25,ADHD", "11.25,adhd "),
+        CLEAN + "0010003,11.25,ADHD\n",
+        '"",' + CLEAN.replace("\n00", '\n"7",00'),
+    ],
+)
+def test_tables_as_people_save_them_read_alike(tmp_path, text):
+    table = opened(tmp_path, text)
+    assert list(table["subject"].values) == ["0010001", "0010002", "0010003"]
+    np.testing.assert_array_equal(table["Age"], [9.5, np.nan, 11.25])
+    assert list(table["DX"].values) == ["ADHD", "control", "ADHD"]
+
+
+def test_a_workbook_reads_like_text(tmp_path):
+    frame = pd.DataFrame({"Subject": ["01", "02"], "Age": [9.5, None]})
+    frame.to_excel(tmp_path / "table.xlsx", index=False)
+    table = vg.open_cohort(tmp_path / "table.xlsx")
+    assert list(table["subject"].values) == ["01", "02"]
+    np.testing.assert_array_equal(table["Age"], [9.5, np.nan])
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        (CLEAN + "0010003,12,ADHD\n", "conflicting rows for 0010003"),
+        (CLEAN + "0010004,12\n", "this row has 2"),
+        (CLEAN + "0010004,12,5,ADHD\n", "this row has 4"),
+        (CLEAN + ",12,ADHD\n", "has no 'participant_id'"),
+        (CLEAN.replace("DX", "Age"), "two columns called Age"),
+        (CLEAN.replace("control", "contrôle").encode("latin-1"), "not a UTF-8"),
+        ("a,b\n1,2\n1,3\n", "--id-column"),
+        ("", "a header and at least one row"),
+    ],
+)
+def test_ambiguous_tables_name_the_cause(tmp_path, text, message):
+    with pytest.raises(vg.VoxelgramError, match=message):
+        opened(tmp_path, text)
+
+
+def test_a_comma_that_may_group_thousands_is_not_guessed(tmp_path):
+    table = opened(tmp_path, "id\tvolume\n1\t1,234\n2\t12,500\n")
+    assert list(table["volume"].values) == ["1,234", "12,500"]
+
+
+def test_a_misspelt_column_gets_the_nearest_name(tmp_path):
+    with pytest.raises(vg.VoxelgramError, match="Nearest: 'participant_id'"):
+        opened(tmp_path, CLEAN, id_column="participant")
+
+
+def test_ids_match_across_prefixes_and_zeros_only_where_unambiguous():
+    assert match_ids(["sub-0010001", "sub-x"], ["10001", "7"]) == {"sub-0010001": "10001"}
+    assert match_ids(["sub-01", "sub-1"], ["01", "1"]) == {"sub-01": "01", "sub-1": "1"}
+    with pytest.raises(vg.VoxelgramError, match="could be any of 01, 1"):
+        match_ids(["001"], ["01", "1"])
+    with pytest.raises(vg.VoxelgramError, match="all match 1"):
+        match_ids(["01", "001"], ["1"])
