@@ -4,10 +4,14 @@ from .cohort.info import info as info
 from .cohort.ingest import ingest as ingest
 from .demonstration import demo as demo
 from .errors import VoxelgramError as VoxelgramError
+from .learn.bagging import BaggedRegressor as BaggedRegressor
 from .learn.kernels import pca_scores as pca_scores
 from .learn.pca import TemporalPCA as TemporalPCA
+from .learn.regions import RegionalFeatures as RegionalFeatures
 from .learn.rvr import RVR as RVR
 from .reduce.lazy import gram as gram
+from .simulate.atrophy import simulate_atrophy as simulate_atrophy
 from .simulate.fmri import simulate_fmri as simulate_fmri
 from .study.classify import classify as classify
+from .study.regress import regress as regress
 from .study.results import Study as Study

@@ -92,9 +92,6 @@ def _parser() -> argparse.ArgumentParser:
     add = classify.add_argument_group("classification").add_argument
     add("--control", metavar="LABEL", help="add the task of this class against all others")
     add("--relabel", action=_Pairs, metavar="OLD=NEW", help="rename or merge classes")
-    add("--normalize", metavar="HOW", help="zn2 (the default), zscore, psc or none")
-    add("--duration", type=float, metavar="SECONDS", help="default: the shortest scan's")
-    add("--sample-period", type=float, metavar="SECONDS", help="default: the one TR, else 0.5")
     add("--components", type=float, metavar="N", help="of PCA-t: a count or a share; default 0.99")
     add("--st-components", type=float, metavar="N", help="of PCA-st and kPCA-st; default: all")
     add("--sigma", type=float, help="kPCA's kernel width; default: tuned")
@@ -102,22 +99,39 @@ def _parser() -> argparse.ArgumentParser:
     add("--imaging-weight", type=float, metavar="W", help="against phenotypes, 0-1; default: tuned")
     add("--preset", choices=["sidhu2012"], help="the paper's settings, with no tuning")
 
+    regress = _command(commands, "regress", "predict a clinical score")
+    _add_study_options(regress)
+    add = regress.add_argument_group("regression").add_argument
+    add("--learners", metavar="A,B", help="default: rvr,svr")
+    add("--rfe", action="store_true", help="thin the regions by recursive feature elimination")
+    add("--bag-size", type=int, metavar="K", help="scans that a bag leaves out; default: a tenth")
+    add("--max-bags", type=int, metavar="N", help="default: enough to leave every scan out once")
+    add("--weighting", choices=["equal", "performance"], help="of the bags; default: equal")
+    add("--visits", choices=["mean", "change", "rate"], help="of the target, from baseline scans")
+    add("--visit-time", metavar="COL", help="each visit's time, as a number or a date")
+    add("--preset", choices=["wang2010"], help="the paper's protocol")
+
     simulate = commands.add_parser("simulate", help="write a simulated cohort")
     kinds = simulate.add_subparsers(dest="kind", required=True)
     fmri = _command(kinds, "fmri", "resting-state scans from several sites")
     add = fmri.add_argument
-    add("--out", required=True, metavar="DIR")
     add("--subjects", type=int, metavar="N", help="default: 120")
     add("--shape", type=sizes, metavar="X,Y,Z", help="default: 19,22,16; at most 57,67,50")
     add("--effect", type=float, metavar="SIZE", help="of the diagnosis; default 1, and 0 for none")
     add("--site-effect", type=float, metavar="SIZE", help="default: 1")
-    add("--seed", type=int, help="default: 0")
-    add("--store", action="store_true", help="write a store, as an --out ending in .zarr does")
+    atrophy = _command(kinds, "atrophy", "tissue maps that thin in three regions")
+    add = atrophy.add_argument
+    add("--subjects", type=int, metavar="N", help="default: 20")
+    add("--shape", type=sizes, metavar="X,Y,Z", help="3D heads; default: the paper's 2D shapes")
+    for add in (fmri.add_argument, atrophy.add_argument):
+        add("--out", required=True, metavar="DIR")
+        add("--seed", type=int, help="default: 0")
+        add("--store", action="store_true", help="write a store, as an --out ending in .zarr does")
 
-    demo = _command(commands, "demo", "run a study on a small simulated cohort")
+    demo = _command(commands, "demo", "run both studies on small simulated cohorts")
     demo.add_argument("--out", default="voxelgram-demo", metavar="DIR")
 
-    for command in (ingest, classify, fmri, demo):
+    for command in (ingest, classify, regress, fmri, atrophy, demo):
         add = command.add_argument_group("where it runs").add_argument
         add("--workers", type=int, metavar="N", help="processes; default: a thread on each core")
         add(
@@ -152,5 +166,8 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     add("--methods", metavar="A,B", help="default: all")
     add("--average", type=int, metavar="K", help="average K x K x K voxels; default: 1")
     add("--mask", metavar="FILE", help="the voxels to use; default: found without the labels")
-    add("--smooth-fwhm", type=float, metavar="MM", help="Gaussian smoothing")
+    add("--smooth-fwhm", type=float, metavar="MM", help="default: 8 to regress on maps, else 0")
     add("--tissues", metavar="A,B", help="the maps to use; default: all")
+    add("--normalize", metavar="HOW", help="of series: zn2 (the default), zscore, psc or none")
+    add("--duration", type=float, metavar="SECONDS", help="default: the shortest scan's")
+    add("--sample-period", type=float, metavar="SECONDS", help="default: the one TR, else 0.5")

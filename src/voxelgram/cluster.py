@@ -71,13 +71,15 @@ class Cluster:
     def compute(self, tasks: Sequence[Delayed], title: str) -> list[Any]:
         return self.gather(self.client.compute(list(tasks), optimize_graph=False), title)
 
-    def persist(self, result: Delayed, steps: Sequence[Delayed], title: str) -> Delayed:
-        """Compute `result` and leave it on the workers, counting `steps` as progress."""
+    def persist(
+        self, results: Sequence[Delayed], steps: Sequence[Delayed], title: str
+    ) -> list[Delayed]:
+        """Compute `results` and leave them on the workers, counting `steps` as progress too."""
         # A future on a step would pin its large result in memory; a marker does not.
-        markers = [dask.delayed(_progress)(step) for step in [*steps, result]]
-        kept, *markers = self.client.persist([result, *markers], optimize_graph=False)
-        self.compute(markers, title)
-        return kept
+        markers = [dask.delayed(_progress)(step) for step in [*steps, *results]]
+        running = self.client.persist([*results, *markers], optimize_graph=False)
+        self.compute(running[len(results) :], title)
+        return running[: len(results)]
 
 
 def _progress(_: object) -> None:

@@ -1,4 +1,4 @@
-"""A small simulated study, from NIfTI files to results."""
+"""Two small simulated studies, from NIfTI files to results."""
 
 import tempfile
 from pathlib import Path
@@ -6,8 +6,10 @@ from typing import Unpack
 
 from voxelgram.cluster import ClusterOptions
 from voxelgram.cohort.ingest import ingest
+from voxelgram.simulate.atrophy import simulate_atrophy
 from voxelgram.simulate.fmri import simulate_fmri
 from voxelgram.study.classify import classify
+from voxelgram.study.regress import regress
 from voxelgram.study.results import Study
 
 
@@ -16,7 +18,7 @@ def demo(out: str | Path = "voxelgram-demo", **where_to_run: Unpack[ClusterOptio
     with tempfile.TemporaryDirectory() as scratch:
         scans = simulate_fmri(Path(scratch, "scans"), shape=(14, 16, 12), **where_to_run)
         table, store = scans / "participants.tsv", Path(scratch, "fmri.zarr")
-        study = classify(
+        diagnosis = classify(
             ingest(scans, table=table, out=store, **where_to_run),
             target="diagnosis",
             control="control",
@@ -25,4 +27,6 @@ def demo(out: str | Path = "voxelgram-demo", **where_to_run: Unpack[ClusterOptio
             out=Path(out, "classify"),
             **where_to_run,
         )
-    return [study]
+        maps = simulate_atrophy(Path(scratch, "atrophy.zarr"), **where_to_run)
+        score = regress(maps, target="score", folds=5, out=Path(out, "regress"), **where_to_run)
+    return [diagnosis, score]

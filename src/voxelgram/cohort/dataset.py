@@ -28,6 +28,7 @@ RESERVED = (
     *SPACE,
     "subject",
     "participant",
+    "scan_session",
     "time",
     "tissue",
     "tr",
@@ -44,6 +45,7 @@ def open_cohort(source: CohortSource, *, id_column: str | None = None) -> xr.Dat
     `maps`          subject, x, y, z, tissue     3D maps, in place of `bold`
     `subject`       coordinate                   the ID, plus session and run if anyone has several
     `participant`   coordinate on subject        the ID, as the table writes it
+    `scan_session`  coordinate on subject        the session in the file's name, or ""
     `tr`            coordinate on subject        seconds between volumes
     `n_volumes`     coordinate on subject        the scan's length
     `digest`        coordinate on subject        a hash of the scan's content
@@ -82,26 +84,55 @@ def stored_scans(cohort: xr.Dataset) -> Origin | None:
     return origin
 
 
-def _dataset(labels: list[str], participants: list[str], cells: pd.DataFrame) -> xr.Dataset:
-    columns = {
-        f"{name}_column" if name in RESERVED else name: (
-            "subject",
-            interpret(cells[name]).to_numpy(),
+def visit_table(cohort: xr.Dataset) -> pd.DataFrame:
+    """A row for each visit of the cohort's subjects, whether or not it has a scan."""
+    if not (session := cohort.attrs.get("session_column")):
+        raise VoxelgramError("Visits need a table with a row for each, and a column session_id.")
+    scans = phenotype_table(cohort)
+    if "store" not in cohort.attrs:
+        return scans
+    manifest = Manifest.load(cohort.attrs["store"])
+    assert manifest.table
+    stored = phenotype_table(_from_store(manifest).sel(subject=cohort["subject"]))
+    if changed := [
+        name for name in stored if name in scans and not stored[name].equals(scans[name])
+    ]:
+        raise VoxelgramError(
+            f"Visits come from the store's table, so changes to {listing(changed)} would be lost. "
+            "Ingest again with the changed table."
         )
-        for name in cells
+    visits = phenotype_table(_from_table(manifest.table))
+    return visits[visits["participant"].isin(scans["participant"]) & visits[session].notna()]
+
+
+def _variable_name(column: str) -> str:
+    return f"{column}_column" if column in RESERVED else column
+
+
+def _dataset(
+    labels: list[str],
+    participants: list[str],
+    sessions: list[str],
+    cells: pd.DataFrame,
+    table: Table,
+) -> xr.Dataset:
+    columns = {
+        _variable_name(name): ("subject", interpret(cells[name]).to_numpy()) for name in cells
     }
-    coords = {
-        "subject": np.array(labels, dtype=object),
-        "participant": ("subject", np.array(participants, dtype=object)),
-    }
-    return xr.Dataset(columns, coords, {"left_out": {}})
+    texts = {"subject": labels, "participant": participants, "scan_session": sessions}
+    coords = {name: ("subject", np.array(values, dtype=object)) for name, values in texts.items()}
+    cohort = xr.Dataset(columns, coords, {"left_out": {}})
+    if table.session_column:
+        cohort.attrs["session_column"] = _variable_name(table.session_column)
+    return cohort
 
 
 def _from_table(table: Table) -> xr.Dataset:
     labels = participants = list(table.cells.index)
+    sessions = list(table.cells.get(table.session_column, [""] * len(labels)))
     if not table.cells.index.is_unique:
-        labels = list(table.cells.index + "_" + table.cells[table.session_column].to_numpy())
-    return _dataset(labels, participants, table.cells.reset_index(drop=True))
+        labels = ["_".join(pair) for pair in zip(participants, sessions, strict=True)]
+    return _dataset(labels, participants, sessions, table.cells.reset_index(drop=True), table)
 
 
 def _from_store(manifest: Manifest) -> xr.Dataset:
@@ -119,7 +150,8 @@ def _from_store(manifest: Manifest) -> xr.Dataset:
     participants = [table_id.get(entry.subject, entry.subject) for entry in entries.values()]
     sessions = [entry.session for entry in entries.values()]
     labels = participants if len(set(participants)) == len(participants) else list(entries)
-    cohort = _dataset(labels, participants, table.rows_of(zip(participants, sessions, strict=True)))
+    cells = table.rows_of(zip(participants, sessions, strict=True))
+    cohort = _dataset(labels, participants, [session or "" for session in sessions], cells, table)
 
     left_out |= dict.fromkeys(manifest.unmatched, "no row in the table")
     left_out |= dict.fromkeys(table.cells.index.difference(list(table_id.values())), "no scan")

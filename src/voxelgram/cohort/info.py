@@ -36,9 +36,8 @@ def info(cohort: CohortSource) -> str:
             else:
                 content = listing((f"{v} ({n})" for v, n in values.value_counts().items()), 8)
             missing = variable.size - len(values)
-            lines.append(
-                f"  {name}: {'; '.join(filter(None, [content, missing and f'{missing} missing']))}"
-            )
+            parts = [content] * bool(content) + [f"{missing} missing"] * bool(missing)
+            lines.append(f"  {name}: {'; '.join(parts)}")
     for reason, count in Counter(cohort.attrs.get("left_out", {}).values()).items():
         who = (name for name, why in cohort.attrs["left_out"].items() if why == reason)
         lines.append(f"Left out {count} ({reason}): {listing(who, 5)}")

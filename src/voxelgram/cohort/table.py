@@ -24,7 +24,7 @@ ID_NAMES = (
     *("participantid", "subjectid", "subid", "scandirid", "subject", "subj", "participant"),
     *("sub", "patientid", "ptid", "eid", "id"),
 )
-SESSION_NAMES = ("sessionid", "session", "ses", "visitid", "visit", "viscode")
+SESSION_NAMES = ("sessionid", "session", "ses", "visitid", "visit", "viscode", "timepoint", "wave")
 
 
 @dataclass(frozen=True)

@@ -4,7 +4,7 @@ import math
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
-from operator import add
+from operator import add, getitem
 from typing import Any, TypeVar
 
 import dask
@@ -21,6 +21,10 @@ FAN_IN = 2
 def constant(value: object) -> Delayed:
     """One copy in the graph, however many tasks use it, and not searched for Dask objects."""
     return dask.delayed(value, traverse=False)
+
+
+def item(container: Delayed, key: object) -> Delayed:
+    return dask.delayed(getitem)(container, key)
 
 
 def tree_sum(parts: Sequence[Delayed]) -> Delayed:

@@ -1,7 +1,5 @@
 """The Gram matrix of any DataArray."""
 
-from operator import getitem
-
 import dask
 import dask.array as da
 import numpy as np
@@ -12,7 +10,7 @@ from voxelgram.cluster import current_resources, one_blas_thread
 from voxelgram.cohort.origin import Origin, trace
 from voxelgram.errors import VoxelgramError
 from voxelgram.reduce.gram import grams
-from voxelgram.reduce.graphs import even_slices, tree_sum
+from voxelgram.reduce.graphs import even_slices, item, tree_sum
 from voxelgram.reduce.products import Views
 from voxelgram.reduce.survey import SERIES, SPECTRA, survey
 from voxelgram.signal.lazy import require_one_length
@@ -62,7 +60,7 @@ def _from_store(origin: Origin) -> Delayed:
     statistics = survey(pipeline, scans, np.zeros(len(scans), int), [], resources).statistics
     domain = SPECTRA if "spectrum" in steps else SERIES
     found, _ = grams(pipeline, scans, statistics, Views([domain]), resources)
-    return dask.delayed(getitem)(found, (domain, None))
+    return item(found, (domain, None))
 
 
 def _from_array(x: xr.DataArray) -> Delayed:

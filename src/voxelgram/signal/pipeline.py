@@ -37,11 +37,15 @@ class Pipeline:
         return self.clock(scan).frame if self.time else spectrum_frame(1)
 
     def maps(self, scan: StoredScan, box: Box, dtype: type = np.float32) -> np.ndarray:
-        """(voxels in the mask, tissues)."""
-        values = scan.scaled(scan.read(*self.space.source_box(box)), dtype)
-        if len(self.tissues) < values.shape[-1]:
-            values = values[..., self.tissues]
-        return self.space.apply(values, box)[self.mask[box]]
+        """(tissues, voxels in the mask)."""
+        raw, inside = scan.read(*self.space.source_box(box)), self.mask[box]
+        scaled = scan.scaled(raw, dtype)
+        return np.stack(
+            [
+                self.space.apply(np.ascontiguousarray(scaled[..., i]), box)[inside]
+                for i in self.tissues
+            ]
+        )
 
     def series(
         self, scan: StoredScan, box: Box, voxels: np.ndarray | None, out: np.ndarray | None = None

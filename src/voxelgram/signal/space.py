@@ -77,5 +77,11 @@ class Resampling:
             values = mixed.reshape(*before, len(matrix), *after)
         return values
 
+    def on_source(self, values: np.ndarray) -> np.ndarray:
+        """A 3D result with each block's value in all its voxels, and 0 in the partial blocks."""
+        for axis, size in enumerate(self.source.shape):
+            values = values.repeat(min(int(self.average), size), axis)
+        return np.pad(values, [(0, rest) for rest in np.subtract(self.source.shape, values.shape)])
+
     def apply_whole(self, values: np.ndarray) -> np.ndarray:
         return self.apply(values[self.source_box(self.whole)], self.whole)

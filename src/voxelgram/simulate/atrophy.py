@@ -1,10 +1,36 @@
 """Tissue maps with planted atrophy. Any row can be made alone, in any order, in any process."""
 
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Unpack
+
 import numpy as np
 import pandas as pd
 from scipy.special import expit
 
+from voxelgram.cluster import ClusterOptions
 from voxelgram.errors import VoxelgramError
+from voxelgram.simulate.write import write_cohort
+
+
+def simulate_atrophy(
+    out: str | Path,
+    *,
+    subjects: int = 20,
+    shape: Sequence[int] | None = None,
+    seed: int = 0,
+    store: bool = False,
+    **where_to_run: Unpack[ClusterOptions],
+) -> Path:
+    """Write tissue maps, and a table with their `score`.
+
+    By default these are the paper's thinning shapes, one slice thick, with ten visits each. With
+    a `shape` they are 3D heads of three tissues whose score is their age. With `store`, or an `out`
+    that ends in .zarr, the maps go straight into a store.
+    """
+    if shape is None:
+        return write_cohort(ThinningShapes(subjects, seed=seed), out, store, **where_to_run)
+    return write_cohort(AgeingBrains(subjects, tuple(shape), seed=seed), out, store, **where_to_run)
 
 
 class ThinningShapes:

@@ -47,7 +47,9 @@ def write_cohort(
     with connect(**where_to_run) as cluster:
         if store or out.suffix == ".zarr":
             grid = Grid(simulation.planted.shape, simulation.affine)
-            manifest = Manifest(str(out), grid, list(simulation.tissues) or None, read_table(table))
+            manifest = Manifest(
+                str(out), grid, sorted(simulation.tissues) or None, read_table(table)
+            )
             incoming = [
                 Incoming(
                     name, Entry(subject, session, [["simulated"]]), partial(_raw, simulation, i)
@@ -71,8 +73,9 @@ def write_cohort(
 
 
 def _raw(simulation: Simulation, row: int) -> RawScan:
-    tr = None if simulation.tissues else float(simulation.table["TR"].iloc[row])
-    return RawScan(simulation.scan(row), tr)
+    if simulation.tissues:  # a store keeps them in alphabetical order
+        return RawScan(simulation.scan(row)[..., np.argsort(simulation.tissues)])
+    return RawScan(simulation.scan(row), float(simulation.table["TR"].iloc[row]))
 
 
 def write_nifti(simulation: Simulation, row: int, out: Path, name: str) -> None:
@@ -80,7 +83,7 @@ def write_nifti(simulation: Simulation, row: int, out: Path, name: str) -> None:
     if raw.tr:
         files = {f"func/{name}_task-rest_bold": raw.values}
     else:
-        maps = zip(simulation.tissues, np.moveaxis(raw.values, -1, 0), strict=True)
+        maps = zip(sorted(simulation.tissues), np.moveaxis(raw.values, -1, 0), strict=True)
         files = {f"anat/{name}_label-{tissue}_probseg": values for tissue, values in maps}
     for file, values in files.items():
         image = nib.Nifti1Image(values, simulation.affine)

@@ -28,20 +28,21 @@ from voxelgram.study.methods import (
     SVMOptions,
 )
 from voxelgram.study.metrics import classification_metrics
+from voxelgram.study.options import Names, choose_rows, names, with_preset
 from voxelgram.study.results import Study, require_free, start_record
-from voxelgram.study.sample import Sample, draw_sample, names
+from voxelgram.study.sample import draw_sample
 from voxelgram.study.search import tune
 from voxelgram.study.tables import Outcome, Row, tabulate
 
-Names = str | Sequence[str] | None
-
-SIDHU_2012 = {
-    "average": 3,
-    "duration": 185.0,
-    "sample_period": 0.5,
-    "normalize": "zn2",
-    "sigma": 150.0,
-    "C": 1.0,
+PRESETS = {
+    "sidhu2012": {
+        "average": 3,
+        "duration": 185.0,
+        "sample_period": 0.5,
+        "normalize": "zn2",
+        "sigma": 150.0,
+        "C": 1.0,
+    }
 }
 FINAL_TOLERANCE = 1e-5
 
@@ -58,7 +59,7 @@ def classify(
     id_column: str | None = None,
     control: object | None = None,
     relabel: Mapping[Any, Any] | None = None,
-    folds: int | str = 10,
+    folds: int | str | None = None,
     fold_column: str | None = None,
     groups: str | None = None,
     holdout: CohortSource | None = None,
@@ -66,7 +67,7 @@ def classify(
     methods: Names = None,
     average: int | None = None,
     mask: MaskSource = None,
-    smooth_fwhm: float = 0.0,
+    smooth_fwhm: float | None = None,
     tissues: Names = None,
     normalize: str | None = None,
     duration: float | None = None,
@@ -86,24 +87,23 @@ def classify(
     of `C`, `sigma` and `imaging_weight` is not given is tuned inside each training fold. With
     `out`, the study is saved there too.
     """
-    given = {name: value for name, value in locals().items() if name != "where_to_run"}
-    if preset not in (None, "sidhu2012"):
-        raise VoxelgramError(f"classify has the preset sidhu2012, not {preset!r}.")
-    chosen: dict[str, Any] = given | {
-        k: v for k, v in SIDHU_2012.items() if preset and given[k] is None
-    }
+    chosen = with_preset(locals(), PRESETS)
     svm = SVMOptions(chosen["C"], chosen["sigma"], imaging_weight, st_components, bool(preset))
     _check_numbers(svm, components)
     if out is not None:
         require_free(out)
 
-    columns = [*names(phenotypes), *filter(None, [site])]
-    sample = draw_sample(cohort, holdout, target, columns, where, id_column)
+    sample = draw_sample(cohort, holdout, target, [*names(phenotypes), site], where, id_column)
     tasks = classification_tasks(sample.column(target), relabel or {}, control)
     tables, readings = read_tables(sample, target, names(phenotypes), names(categorical), site)
-    splits = make_folds(sample, tasks[-1].codes, folds, fold_column, groups, seed)
-    require_enough(tasks[-1], splits, 2 if fold_column or groups or folds == "loo" else int(folds))
-    rows = _rows(names(methods), sample, list(tables), svm)
+    splits = make_folds(sample, tasks[-1].codes, chosen["folds"], fold_column, groups, seed)
+    stratified = not (fold_column or groups or folds == "loo")
+    require_enough(tasks[-1], splits, chosen["folds"] if stratified else 2)
+    offered: Sequence[str] = ()
+    if sample.origin:
+        offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
+    chosen_rows = choose_rows(names(methods), offered, list(tables), ["svm"])
+    rows = {row: Model.of(row, svm) for row in chosen_rows}
     models = list(dict.fromkeys(rows.values()))
     sizes = zip(tasks[-1].classes, np.bincount(tasks[-1].codes), strict=True)
     readings = {target: "classes " + listing((f"{c} ({n})" for c, n in sizes), 20), **readings}
@@ -113,15 +113,7 @@ def classify(
     with connect(**where_to_run) as cluster:
         grams = constant({})
         if sample.origin and (scanned := [model for model in models if model.domain]):
-            signal = imaging.SignalOptions(
-                1 if chosen["average"] is None else chosen["average"],
-                smooth_fwhm,
-                mask,
-                chosen["normalize"],
-                chosen["duration"],
-                chosen["sample_period"],
-                names(tissues),
-            )
+            signal = imaging.SignalOptions.of(chosen)
             pipeline = imaging.plan_pipeline(sample.origin, sample.n_training, signal, cluster)
             record["signal"] = imaging.describe(pipeline, console)
             whole = {str(m.domain) for m in scanned if m.reduction != "pca-t"}
@@ -160,29 +152,6 @@ def _check_numbers(svm: SVMOptions, components: float) -> None:
             check_components(keep)
 
 
-def _rows(
-    methods: list[str], sample: Sample, tables: list[str], svm: SVMOptions
-) -> dict[Row, Model]:
-    """The phenotype and site rows come with any method, since they are what it has to beat."""
-    offered: Sequence[str] = ()
-    if sample.origin:
-        offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
-    known = [*offered, *tables, "baseline"]
-    methods = [method.casefold() for method in methods]
-    if unknown := [method for method in methods if method not in known]:
-        raise VoxelgramError(
-            f"No method {listing(unknown)} for these inputs: use {listing(known, 12)}."
-        )
-    if not (offered or tables):
-        raise VoxelgramError("A table alone has no scans, so name its inputs with --phenotypes.")
-    rows = {Row(table, "svm", "phenotypes"): Model(svm, table=table) for table in tables}
-    for inputs, table in (("imaging", None), ("both", "phenotypes")):
-        for method in offered if table in (None, *tables) else ():
-            if method in methods or not methods:
-                rows[Row(method, "svm", inputs)] = Model.of(method, table, svm)
-    return rows
-
-
 def _out_of_fold_scores(
     settings: dict[Model, list[list[Setting]]], folds: Folds, evidence: Delayed, cluster: Cluster
 ) -> dict[Model, list[np.ndarray]]:
@@ -193,10 +162,9 @@ def _out_of_fold_scores(
         for fold, chosen in enumerate(by_fold)
     ]
     results = iter(cluster.compute(fits, "Fitting folds"))
-    order = np.argsort(np.concatenate([folds.test(fold) for fold in range(len(folds))]))
     by_model = {model: [next(results) for _ in range(len(folds))] for model in settings}
     return {
-        model: [np.concatenate(parts)[order] for parts in zip(*by_fold, strict=True)]
+        model: [folds.join(parts) for parts in zip(*by_fold, strict=True)]
         for model, by_fold in by_model.items()
     }
 

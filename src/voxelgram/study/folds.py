@@ -1,5 +1,6 @@
 """The splits that every row of a study shares."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -31,6 +32,10 @@ class Folds:
 
     def test(self, fold: int) -> np.ndarray:
         return np.flatnonzero(self.of_row == fold)
+
+    def join(self, by_fold: Sequence[np.ndarray]) -> np.ndarray:
+        """Each fold's values for its test rows, in the order of the rows."""
+        return np.concatenate(by_fold)[np.argsort(np.argsort(self.of_row, kind="stable"))]
 
 
 def make_folds(

@@ -1,7 +1,8 @@
 """From a study's scans to the Gram matrices that all its folds and methods share."""
 
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, fields
+from typing import Any
 
 import dask
 import numpy as np
@@ -21,32 +22,39 @@ from voxelgram.signal.pipeline import Pipeline, common_trs
 from voxelgram.signal.space import Resampling
 from voxelgram.signal.timing import TimeGrid
 from voxelgram.study.folds import Folds
+from voxelgram.study.options import Names, names
 
 SHORT_SCAN = 0.4  # of the median length
 
 
 @dataclass(frozen=True)
 class SignalOptions:
-    average: int = 1
-    smooth_fwhm: float = 0.0
-    mask: masking.MaskSource = None
-    normalize: str | None = None
-    duration: float | None = None
-    sample_period: float | None = None
-    tissues: Sequence[str] = ()
+    average: int
+    smooth_fwhm: float | None
+    mask: masking.MaskSource
+    normalize: str | None
+    duration: float | None
+    sample_period: float | None
+    tissues: Names
+
+    @classmethod
+    def of(cls, settings: Mapping[str, Any]) -> "SignalOptions":
+        return cls(**{field.name: settings[field.name] for field in fields(cls)})
 
 
 def plan_pipeline(
     origin: Origin, n_training: int, options: SignalOptions, cluster: Cluster
 ) -> Pipeline:
     """The mask and the time grid come from the training cohort, and use no labels."""
-    space = Resampling(origin.grid, options.average, options.smooth_fwhm)
+    space = Resampling(origin.grid, options.average, options.smooth_fwhm or 0)
     mask = None if options.mask is None else masking.given_mask(options.mask, space)
     if origin.tissues:
         if options.normalize not in (None, "none") or options.duration or options.sample_period:
             raise VoxelgramError("--normalize, --duration and --sample-period are for 4D series.")
         mask = np.ones(space.grid.shape, bool) if mask is None else mask
-        return Pipeline(space, mask, tissues=_tissue_positions(options.tissues, origin.tissues))
+        return Pipeline(
+            space, mask, tissues=_tissue_positions(names(options.tissues), origin.tissues)
+        )
     if options.tissues:
         raise VoxelgramError("--tissues is for 3D maps, and this store holds 4D series.")
     normalize = options.normalize or "zn2"
@@ -67,7 +75,7 @@ def _tissue_positions(wanted: Sequence[str], tissues: list[str]) -> tuple[int, .
 
 
 def _time_grid(origin: Origin, n_training: int, options: SignalOptions) -> TimeGrid:
-    names = [scan.name for scan in origin.scans]
+    labels = [scan.name for scan in origin.scans]
     trs = [scan.tr for scan in origin.scans if scan.tr]
     lengths = [scan.shape[-1] for scan in origin.scans]
     seconds = np.multiply(trs, lengths)[:n_training]
@@ -75,13 +83,13 @@ def _time_grid(origin: Origin, n_training: int, options: SignalOptions) -> TimeG
     if options.duration is None and len(short := np.flatnonzero(seconds < SHORT_SCAN * usual)):
         raise VoxelgramError(
             f"Most scans last about {usual:g} s, but all would be cut to the "
-            f"{seconds.min():g} s of {listing(names[i] for i in short)}. Leave those out with "
+            f"{seconds.min():g} s of {listing(labels[i] for i in short)}. Leave those out with "
             f'--where "n_volumes * tr > {seconds[short].max():g}", or accept it with --duration.'
         )
     time = TimeGrid.common(
         trs[:n_training], lengths[:n_training], options.duration, options.sample_period
     )
-    time.require_long_enough(names, trs, lengths)
+    time.require_long_enough(labels, trs, lengths)
     return time
 
 
@@ -114,7 +122,7 @@ def summarize(
     surveyed = survey(pipeline, scans, cells, sorted(projected), resources)
     first_pass = dask.delayed((surveyed.statistics, surveyed.moments))
     if surveyed.steps:
-        first_pass = cluster.persist(first_pass, surveyed.steps, "Surveying scans")
+        (first_pass,) = cluster.persist([first_pass], surveyed.steps, "Surveying scans")
     projections = {}
     if projected:
         trained_on = int(folds.of_row[: folds.n_training].max()) + 1
@@ -129,7 +137,7 @@ def summarize(
         pipeline, scans, first_pass[0], Views(sorted(whole), projections), resources
     )
     counts = {domain: [own.shape[1] for own in sets] for domain, sets in projections.items()}
-    return cluster.persist(result, steps, "Gram matrices"), counts
+    return cluster.persist([result], steps, "Gram matrices")[0], counts
 
 
 @one_blas_thread()

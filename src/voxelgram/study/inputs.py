@@ -64,6 +64,13 @@ def _encode(
     return Phenotypes(np.hstack(blocks), np.array(is_number)), readings
 
 
+def require_numbers(column: pd.Series) -> np.ndarray:
+    if not is_numeric(column):
+        values = listing(column.dropna().unique(), 4)
+        raise VoxelgramError(f"{column.name!r} holds text ({values}). For classes, use classify.")
+    return column.to_numpy(float)
+
+
 def is_numeric(column: pd.Series, option: str | None = None) -> bool:
     """Whether the column holds numbers. One that holds numbers with strays is refused."""
     if column.dtype.kind == "f":

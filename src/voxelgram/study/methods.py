@@ -14,6 +14,7 @@ from voxelgram.reduce.gram import Grams
 from voxelgram.reduce.survey import SERIES, SPECTRA
 from voxelgram.study.folds import Folds
 from voxelgram.study.labels import Task
+from voxelgram.study.tables import Row
 
 # Each method's domain, and how it is reduced.
 IMAGING_METHODS = {
@@ -68,12 +69,14 @@ class Model:
     table: str | None = None
 
     @classmethod
-    def of(cls, method: str, table: str | None, options: SVMOptions) -> "Model":
-        domain, reduction = IMAGING_METHODS[method]
+    def of(cls, row: Row, options: SVMOptions) -> "Model":
+        if row.inputs == "phenotypes":
+            return cls(options, table=row.method)
+        domain, reduction = IMAGING_METHODS[row.method]
         # With all its components, PCA only turns the data, which a linear SVM does not notice.
         if reduction == "pca-st" and options.st_components is None:
             reduction = None
-        return cls(options, domain, reduction, table)
+        return cls(options, domain, reduction, "phenotypes" if row.inputs == "both" else None)
 
     @property
     def settings(self) -> list[Setting]:

@@ -41,6 +41,21 @@ def classification_metrics(
     }
 
 
+def regression_metrics(
+    observed: np.ndarray, predicted: np.ndarray, fold_of_row: np.ndarray
+) -> dict[str, float]:
+    def r(rows: np.ndarray) -> float:
+        pair = np.array([observed[rows], predicted[rows]])
+        return np.corrcoef(pair)[0, 1] if rows.sum() > 2 and np.ptp(pair, axis=1).all() else np.nan
+
+    errors = predicted - observed
+    return {
+        **with_spread("r", r, fold_of_row),
+        **with_spread("mse", lambda rows: (errors[rows] ** 2).mean(), fold_of_row),
+        **with_spread("mae", lambda rows: np.abs(errors[rows]).mean(), fold_of_row),
+    }
+
+
 def _ranked_pairs(observed: np.ndarray, scores: np.ndarray) -> np.ndarray:
     """For each class, the pairs of a member and another subject: those ranked rightly, and all."""
     members = observed[:, None] == np.arange(scores.shape[1])

@@ -6,11 +6,12 @@ import re
 import shutil
 import uuid
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import nibabel as nib
 import pandas as pd
 from rich.console import Console
 
@@ -24,11 +25,12 @@ FORMULA = re.compile(r"[=+\-@\t\r](?![\d.]*$)")  # what a spreadsheet would run
 
 @dataclass(frozen=True, repr=False)
 class Study:
-    """The result of `classify`.
+    """The result of `classify` or `regress`.
 
     `summary` has a row for each task, method, learner, inputs and split, and `predictions` one
     for each of those and each scan. `comparisons` holds the paired tests, `tuning` what each fold
-    chose, and `record` the settings, how each column was read, and who was left out.
+    chose, and `record` the settings, how each column was read, and who was left out. `maps` holds
+    NIfTI images by name.
     """
 
     summary: pd.DataFrame
@@ -36,6 +38,7 @@ class Study:
     comparisons: pd.DataFrame
     tuning: pd.DataFrame
     record: dict[str, Any]
+    maps: dict[str, nib.Nifti1Image] = field(default_factory=dict)
 
     def save(self, out: str | Path) -> None:
         """Write the study's folder, whole or not at all. It replaces only an earlier study."""
@@ -46,6 +49,9 @@ class Study:
         try:
             for name in TABLES:
                 write_tsv(getattr(self, name), new / f"{name}.tsv")
+            for name, image in self.maps.items():
+                (new / "maps").mkdir(exist_ok=True)
+                image.to_filename(new / "maps" / f"{name}.nii.gz")
             files = [*_files_in(new), "study.json"]
             record = json.dumps({**self.record, "files": files}, indent=2, default=str)
             (new / "study.json").write_text(record + "\n", encoding="utf-8")
@@ -59,11 +65,9 @@ class Study:
     def _readable(self) -> dict[str, pd.DataFrame]:
         tables = {}
         for (task, split), rows in self.summary.groupby(["task", "split"], sort=False):
-            table = rows[["method", "inputs"]].copy()
-            if rows["learner"].nunique() > 2:
-                table["learner"] = rows["learner"]
+            table = rows[["method", *["learner"] * (task == "regression"), "inputs"]].copy()
             for name, title, style in COLUMNS:
-                if name in rows:
+                if name in rows and rows[name].notna().any():
                     table[title] = rows[name].map(style.format).where(rows[name].notna(), "")
             tables[f"{task}, {split}, {rows['n'].iloc[0]} scans"] = table
         return tables
@@ -84,6 +88,10 @@ COLUMNS = (
     ("accuracy_sd", "SD", "{:.1%}"),
     ("balanced_accuracy", "balanced", "{:.1%}"),
     ("auc", "AUC", "{:.2f}"),
+    ("r", "r", "{:.3f}"),
+    ("mse", "MSE", "{:.4g}"),
+    ("mae", "MAE", "{:.4g}"),
+    ("vectors", "vectors", "{:.0f}"),
     ("p_vs_baseline", "p: baseline", "{:.3f}"),
     ("p_vs_phenotypes", "p: phenotypes", "{:.3f}"),
 )

@@ -26,23 +26,17 @@ class Sample:
         return self.table[find_column(name, self.table)]
 
 
-def names(value: str | Sequence[str] | None) -> list[str]:
-    """A list of names, from a list or from text with commas."""
-    parts = value.split(",") if isinstance(value, str) else value or []
-    return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
-
-
 def draw_sample(
     cohort: CohortSource,
     holdout: CohortSource | None,
     target: str,
-    columns: Sequence[str],
+    columns: Sequence[str | None],
     where: str | None,
     id_column: str | None,
 ) -> Sample:
     """The rows that pass `where` and have a target. The holdout must have `columns` too."""
     sample = _select(cohort, target, where, id_column)
-    wanted = [find_column(name, sample.table) for name in [target, *columns]]
+    wanted = [find_column(name, sample.table) for name in [target, *columns] if name]
     if holdout is not None:
         try:
             other = _select(holdout, target, where, id_column)

@@ -1,0 +1,157 @@
+"""Every bag's regions and regional sums, in two passes for as many folds as memory holds."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import dask
+import numpy as np
+from dask.delayed import Delayed
+
+from voxelgram.cluster import Cluster, one_blas_thread
+from voxelgram.cohort.scan import StoredScan
+from voxelgram.learn.voxelwise import correlations, regional_sums
+from voxelgram.learn.watershed import MAX_REGIONS, find_regions
+from voxelgram.reduce.blocks import Block, plan_blocks, read_block
+from voxelgram.reduce.graphs import constant, even_slices, item, tree_sum
+from voxelgram.reduce.lazy import gram_block
+from voxelgram.signal.pipeline import Pipeline
+from voxelgram.signal.space import Box
+
+# One fold's regions: for each block, the (bags, voxels) labels of its positions.
+Labels = list[np.ndarray]
+
+BAGS_AT_ONCE = 200  # enough for BLAS to run at full speed
+
+
+@dataclass(frozen=True)
+class Source:
+    """A block that is held on a worker or, when the blocks would not all fit, read at each use."""
+
+    pipeline: Pipeline
+    scans: Sequence[StoredScan]
+    box: Box
+
+
+def _block(source: Source | Block) -> Block:
+    return (
+        read_block(source.pipeline, source.scans, source.box)
+        if isinstance(source, Source)
+        else source
+    )
+
+
+class RegionPasses:
+    """Builds the graphs for the folds of one study, whose bags are `members`."""
+
+    def __init__(
+        self,
+        pipeline: Pipeline,
+        scans: Sequence[StoredScan],
+        y: np.ndarray,
+        members: Sequence[np.ndarray],
+        cluster: Cluster,
+    ) -> None:
+        self.y, self.members, self.cluster = y, members, cluster
+        self.shape = (len(pipeline.tissues), *pipeline.mask.shape)
+        resources, values = cluster.resources, len(pipeline.tissues) * int(pipeline.mask.sum())
+        share = resources.bytes_per_thread * resources.threads / 3
+        # A bag has a float32 map and its labels, and sums that are being added up.
+        per_bag = 6 * values + 8 * len(scans) * MAX_REGIONS * len(pipeline.tissues) * 4
+        bags = max(map(len, members))
+        resources.require(2 * bags * per_bag, "one fold's regions", "raise --average")
+        self.batches = even_slices(len(members), min(share / per_bag, BAGS_AT_ONCE) / bags)
+        boxes = plan_blocks(pipeline, len(scans), 8, resources)
+        shared = constant(pipeline), constant(scans)
+        self.sources = [dask.delayed(Source)(*shared, constant(box)) for box in boxes]
+        if 4 * len(scans) * values < share:
+            blocks = [dask.delayed(read_block)(*shared, constant(box)) for box in boxes]
+            self.sources = cluster.persist(blocks, blocks, "Reading maps")
+
+    def run(
+        self, with_gram: bool, fit: Callable[[int, Delayed, Delayed, Delayed], Delayed]
+    ) -> tuple[list[Any], np.ndarray, Delayed | None]:
+        """Run each fold's `fit(fold, sums, labels, positions)`, which gives a result and maps.
+
+        Returns the results, the mean of the maps, and the Gram matrix if it is wanted.
+        """
+        results: list[Any] = []
+        painted, gram = np.zeros(()), None
+        for number, batch in enumerate(self.batches):
+            title = f" {number + 1}/{len(self.batches)}" * (len(self.batches) > 1)
+            folds = range(len(self.members))[batch]
+            bags = constant((self.y, [self.members[fold] for fold in folds]))
+            share_reads = with_gram and number == 0
+            task = dask.delayed(correlate_block, nout=3)
+            maps, positions, products = zip(
+                *(task(source, bags, share_reads) for source in self.sources), strict=True
+            )
+            where = dask.delayed(list)(positions)
+            regions = [
+                dask.delayed(watershed)([block[i] for block in maps], where, self.shape)
+                for i in range(len(folds))
+            ]
+            where, total, *regions = self.cluster.persist(
+                [where, tree_sum(products), *regions], positions, f"Regions{title}"
+            )
+            gram = total if share_reads else gram
+            parts = [
+                dask.delayed(sum_regions)(source, [own[i] for own in regions], self.shape[0])
+                for i, source in enumerate(self.sources)
+            ]
+            (sums,) = self.cluster.persist([tree_sum(parts)], parts, f"Regional sums{title}")
+            ends = np.cumsum([0, *(len(self.members[fold]) for fold in folds)]).tolist()
+            fits = [
+                fit(fold, item(sums, slice(*ends[i : i + 2])), regions[i], where)
+                for i, fold in enumerate(folds)
+            ]
+            outputs = [*(item(own, 0) for own in fits), tree_sum([item(own, 1) for own in fits])]
+            *found, maps_total = self.cluster.compute(outputs, f"Fitting regions{title}")
+            results, painted = results + found, painted + maps_total
+        return results, (painted / len(results)).astype(np.float32), gram
+
+
+@one_blas_thread()
+def correlate_block(
+    source: Source | Block, bags: tuple[np.ndarray, list[np.ndarray]], with_gram: bool
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | int]:
+    block, (y, members) = _block(source), bags
+    maps = correlations(block.values, y, np.concatenate(members))
+    by_fold = np.split(maps, np.cumsum([len(own) for own in members])[:-1])
+    return by_fold, block.positions, gram_block(block.values) if with_gram else 0
+
+
+def watershed(
+    maps: list[np.ndarray], positions: list[np.ndarray], shape: tuple[int, ...]
+) -> Labels:
+    """Each tissue has `MAX_REGIONS` labels of its own."""
+    labels = [np.empty(block.shape, np.uint16) for block in maps]
+    whole, found = np.zeros(shape, np.float32), np.empty(shape, np.uint16)
+    for bag in range(len(maps[0])):
+        for block, where in zip(maps, positions, strict=True):
+            whole.ravel()[where] = block[bag]
+        for tissue, own in enumerate(found):
+            own[:] = find_regions(whole[tissue])
+            own += np.uint16(tissue * MAX_REGIONS) * (own > 0)
+        for block, where in zip(labels, positions, strict=True):
+            found.ravel().take(where, out=block[bag])
+    return labels
+
+
+@one_blas_thread()
+def sum_regions(source: Source | Block, labels: list[np.ndarray], tissues: int) -> np.ndarray:
+    return regional_sums(_block(source).values, np.concatenate(labels), tissues * MAX_REGIONS)
+
+
+def paint(
+    values: np.ndarray, labels: Labels, positions: list[np.ndarray], shape: tuple[int, ...]
+) -> np.ndarray:
+    """From (maps, bags, regions) values to (maps, *shape): their mean over the bags, by voxel."""
+    painted = np.zeros((len(values), math.prod(shape)), np.float32)
+    for block, where in zip(labels, positions, strict=True):
+        used = np.flatnonzero(block.any(axis=0))
+        by_label = np.pad(values, ((0, 0), (0, 0), (1, 0))).astype(np.float32)
+        total = sum(by_label[:, bag].take(own[used], axis=1) for bag, own in enumerate(block))
+        painted[:, where[used]] = total / len(block)
+    return painted.reshape(-1, *shape)
