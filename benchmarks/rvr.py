@@ -1,8 +1,5 @@
 """RVR beside fastrvm and sklearn-rvm: accuracy, interval coverage and speed.
 
-    pip install fastrvm sklearn-rvm
-    python benchmarks/rvr.py
-
 Every learner gets the same precomputed RBF kernels and one thread. Times are process CPU time.
 A width is gamma times the mean squared distance between training samples.
 The defaults of the solver were chosen on other problems than these.
@@ -201,7 +198,7 @@ def first_call() -> None:
             print(f"First call, {state}: {seconds:.2f} s")
 
 
-def main() -> None:
+def solver(_scratch: object) -> None:
     warnings.filterwarnings("ignore", module="sklearn_rvm")
     with threadpool_limits(1):
         first_call()
@@ -209,7 +206,3 @@ def main() -> None:
         single_fits()
         width_search()
         fixed_widths()
-
-
-if __name__ == "__main__":
-    main()

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 
 import pytest
@@ -5,7 +6,9 @@ from distributed import Client
 from hypothesis import settings
 
 import voxelgram as vg
+from voxelgram.cohort.scan import StoredScan
 
+os.environ["VOXELGRAM_CACHE"] = "none"
 settings.register_profile("quick", derandomize=True, deadline=None, max_examples=25, database=None)
 settings.load_profile("quick")
 
@@ -44,3 +47,17 @@ def simulated(tmp_path_factory):
 def cohort(simulated, tmp_path_factory):
     out = tmp_path_factory.mktemp("store") / "cohort.zarr"
     return vg.ingest(simulated, table=simulated / "participants.tsv", out=out, quiet=True)
+
+
+@pytest.fixture
+def voxels_read(monkeypatch):
+    """The number of voxels in each read of a store."""
+    counts, read = [], StoredScan.read_raw
+
+    def counted(scan, *box):
+        values = read(scan, *box)
+        counts.append(values[..., 0].size)
+        return values
+
+    monkeypatch.setattr(StoredScan, "read_raw", counted)
+    return counts

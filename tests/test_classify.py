@@ -8,7 +8,6 @@ import pytest
 from scipy import stats
 
 import voxelgram as vg
-from voxelgram.cohort.scan import StoredScan
 from voxelgram.study import methods
 
 QUICK = {"target": "diagnosis", "folds": 3, "quiet": True}
@@ -117,20 +116,19 @@ def test_order_workers_and_memory_change_no_prediction(cohort):
     pd.testing.assert_frame_equal(vg.classify(cohort, workers=2, **options).predictions, expected)
 
 
-def test_reads_do_not_grow_with_folds_methods_or_tuning(cohort, monkeypatch):
-    voxels, read = [], StoredScan.read_raw
+def test_folds_that_do_not_fit_together_run_in_batches(cohort, capsys):
+    options = {**QUICK, "folds": 7, "methods": "pca-t,fft+pca-t,fft", "average": 2}
+    batched = vg.classify(cohort, **{**options, "memory": "350.25MiB", "quiet": False})
+    assert "Plan: 4 passes" in capsys.readouterr().err
+    pd.testing.assert_frame_equal(batched.predictions, vg.classify(cohort, **options).predictions)
 
-    def counted(scan, *box):
-        values = read(scan, *box)
-        voxels.append(values[..., 0].size)
-        return values
 
+def test_reads_do_not_grow_with_folds_methods_or_tuning(cohort, voxels_read):
     def passes(**options):
-        voxels.clear()
+        voxels_read.clear()
         vg.classify(cohort, mask=np.ones((8, 9, 7)), **options)
-        return sum(voxels) / (48 * 8 * 9 * 7)
+        return sum(voxels_read) / (48 * 8 * 9 * 7)
 
-    monkeypatch.setattr(StoredScan, "read_raw", counted)
     assert passes(**FIXED, methods="pca-st") == 2
     assert passes(**{**QUICK, "folds": 7}, phenotypes="age", control="control") == 2
     assert passes(**FIXED, methods="fft,kpca-st", normalize="zscore") == 1
@@ -253,7 +251,7 @@ def test_bad_requests_name_the_cause(table, options, message):
         ({"sample_period": 0}, "--sample-period"),
         ({"normalize": "z"}, "--normalize"),
         ({"mask": np.zeros((8, 9, 7))}, "no voxel"),
-        ({"memory": "351MiB", "folds": "loo"}, "Not enough memory"),
+        ({"memory": "350.1MiB"}, "Not enough memory"),
     ],
 )
 def test_bad_signal_options_name_the_cause(cohort, options, message):

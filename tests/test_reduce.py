@@ -124,7 +124,7 @@ def test_gram_of_maps(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "resources", [Resources(1, 2**30), Resources(7, 2**20), Resources(2, 200_000)]
+    "resources", [Resources(1, 2**30), Resources(7, 2**20), Resources(2, 300_000)]
 )
 def test_threads_memory_tiles_and_order_do_not_change_the_grams(source, prepared, resources):
     pipeline, scans = source
@@ -132,17 +132,18 @@ def test_threads_memory_tiles_and_order_do_not_change_the_grams(source, prepared
     scans, series = [scans[i] for i in order], prepared[order]
     spectra, rng = plain.spectrum(series), np.random.default_rng(0)
     axes = {
-        SERIES: [np.linalg.qr(rng.standard_normal((370, m)) + 1).Q for m in (1, 4)],
-        SPECTRA: [np.linalg.qr(rng.standard_normal((185, 3))).Q],
+        (SPECTRA, 0): np.linalg.qr(rng.standard_normal((185, 3))).Q,
+        (SERIES, 4): np.linalg.qr(rng.standard_normal((370, 4)) + 1).Q,
+        (SERIES, 1): np.linalg.qr(rng.standard_normal((370, 1)) + 1).Q,
+        (SERIES, None): None,
+        (SPECTRA, None): None,
     }
     statistics = survey(pipeline, scans, np.zeros(48, int), [], resources).statistics
-    found = grams(pipeline, scans, statistics, Views([SERIES, SPECTRA], axes), resources)[
-        0
-    ].compute()
+    found = grams(pipeline, scans, statistics, Views(axes), resources)[0].compute()
     assert len(found) == 5
     for (domain, index), gram in found.items():
         values = series if domain == SERIES else spectra
-        assert_is_gram_of(gram, values if index is None else values @ axes[domain][index])
+        assert_is_gram_of(gram, values if index is None else values @ axes[domain, index])
 
 
 @pytest.mark.parametrize("threads", [1, 5])

@@ -138,6 +138,8 @@ def _parser() -> argparse.ArgumentParser:
             "--memory", metavar="SIZE", help="for all of them together; default: half the machine's"
         )
         add("--scheduler", metavar="ADDRESS", help="a running Dask scheduler")
+        if command in (classify, regress):
+            add("--cache", metavar="DIR|none", help="where summaries of the scans are kept")
         add("--quiet", action="store_true", help="no progress bars or notes")
     return parser
 

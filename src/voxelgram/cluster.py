@@ -5,6 +5,7 @@ import threading
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any, TypedDict
 
 import dask
@@ -18,6 +19,7 @@ from rich.console import Console
 from rich.progress import track
 from threadpoolctl import threadpool_limits
 
+from voxelgram.cache import Cache
 from voxelgram.errors import VoxelgramError
 
 PROCESS_BYTES = 350 * 2**20  # Python with its libraries loaded, before any data
@@ -30,6 +32,7 @@ class ClusterOptions(TypedDict, total=False):
     workers: int | None
     memory: str | int | None
     scheduler: str | None
+    cache: str | Path | None
     quiet: bool
 
 
@@ -39,6 +42,7 @@ class Resources:
 
     threads: int
     bytes_per_thread: int
+    threads_per_worker: int = 1
 
     def require(self, needed: float, what: str, mend: str) -> None:
         if needed > self.bytes_per_thread:
@@ -56,6 +60,16 @@ class Cluster:
     client: Client
     resources: Resources
     console: Console
+    cache: Cache
+
+    def announce(self, passes: int, scan_bytes: int, cache_bytes: int) -> None:
+        memory = format_bytes(self.resources.threads * self.resources.bytes_per_thread)
+        disk = f"up to {format_bytes(cache_bytes)} in {self.cache.folder}"
+        self.console.print(
+            f"Plan: {passes} pass{'es' * (passes > 1)} over {format_bytes(scan_bytes)} of scans, "
+            f"with at most {memory} of data in memory and "
+            f"{disk if cache_bytes and self.cache.folder else 'nothing on disk'}"
+        )
 
     def finished(self, futures: Sequence[Future], title: str) -> Iterator[tuple[Future, Any]]:
         """Each future with its result as it ends. The first that fails raises its error."""
@@ -96,7 +110,7 @@ def open_console(quiet: bool) -> Console:
 def current_resources() -> Resources:
     """The resources of the active Dask client, else of this machine."""
     client = _active_client()
-    return _resources_of(client, None) if client else _share(None, CPU_COUNT, processes=1)
+    return _resources_of(client, None) if client else _share(None, CPU_COUNT, 1, processes=1)
 
 
 @contextmanager
@@ -105,6 +119,7 @@ def connect(
     workers: int | None = None,
     memory: str | int | None = None,
     scheduler: str | None = None,
+    cache: str | Path | None = None,
     quiet: bool = False,
 ) -> Iterator[Cluster]:
     """Use `scheduler`, else `workers` new processes, else the active client, else local threads."""
@@ -119,13 +134,15 @@ def connect(
         elif workers is None and (active := _active_client()):
             client, resources = active, _resources_of(active, total)
         else:
-            resources = _share(total, workers or CPU_COUNT, processes=1 + (workers or 0))
+            resources = _share(
+                total, workers or CPU_COUNT, workers or 1, processes=1 + (workers or 0)
+            )
             local = stack.enter_context(_local_cluster(workers))
             client = stack.enter_context(Client(local, set_as_default=False))
             link = format_dashboard_link(LOOPBACK, local.scheduler_info["services"]["dashboard"])
         console = open_console(quiet)
         console.print(f"Dashboard: {link or client.dashboard_link}")
-        yield Cluster(client, resources, console)
+        yield Cluster(client, resources, console, Cache.at(cache))
 
 
 def _local_cluster(workers: int | None) -> LocalCluster:
@@ -160,17 +177,17 @@ def _resources_of(client: Client, total: int | None) -> Resources:
     workers = list(client.scheduler_info(n_workers=-1)["workers"].values())
     if total is None:
         total = sum(worker["memory_limit"] or 0 for worker in workers) or None
-    return _share(total, sum(worker["nthreads"] for worker in workers), len(workers))
+    return _share(total, sum(worker["nthreads"] for worker in workers), len(workers), len(workers))
 
 
-def _share(total: int | None, threads: int, processes: int) -> Resources:
+def _share(total: int | None, threads: int, workers: int, processes: int) -> Resources:
     libraries = processes * PROCESS_BYTES
     free = MEMORY_LIMIT // 2 if total is None else total - libraries
     if free <= 0:
         raise VoxelgramError(
             f"--memory is too small: Python and its libraries take {format_bytes(libraries)}."
         )
-    return Resources(threads, free // threads)
+    return Resources(threads, free // threads, threads // workers)
 
 
 _blas_lock = threading.Lock()

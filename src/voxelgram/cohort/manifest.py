@@ -8,9 +8,10 @@ import numpy as np
 import pandas as pd
 
 from voxelgram.cohort.grid import Grid
-from voxelgram.cohort.scan import StoredScan, write_whole
+from voxelgram.cohort.scan import StoredScan
 from voxelgram.cohort.table import Table
 from voxelgram.errors import VoxelgramError
+from voxelgram.files import write_whole
 
 FORMAT_VERSION = 1
 

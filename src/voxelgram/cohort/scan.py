@@ -1,7 +1,7 @@
 """A scan in the store: how it is written, and how any box of it is read back."""
 
 import hashlib
-import uuid
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -9,6 +9,7 @@ import numpy as np
 
 from voxelgram.cohort import shard
 from voxelgram.errors import VoxelgramError
+from voxelgram.files import write_whole
 
 ALL = slice(None)
 
@@ -108,10 +109,5 @@ def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
     return has_nan
 
 
-def write_whole(path: Path, data: bytes) -> None:
-    partial = path.with_name(f".{uuid.uuid4().hex}.partial")
-    try:
-        partial.write_bytes(data)
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
+def bytes_on_disk(scans: Sequence[StoredScan]) -> int:
+    return sum(scan.path.stat().st_size for scan in scans if scan.path.exists())

@@ -36,16 +36,16 @@ def gram_distances(
     return np.maximum(distances, 0, out=distances)
 
 
-def gaussian(distances: np.ndarray, width: float) -> np.ndarray:
-    """The kernel `exp(-d² / 2 width²)`, shifted and scaled to be 0 at d = 0 and -1 at d = 1.
+def rbf(distances: np.ndarray, width: float) -> np.ndarray:
+    """`exp(-d² / 2 width²)` less one: a bias absorbs that, and a wide kernel keeps its digits."""
+    kernel = distances * float(-0.5 / width**2)
+    return np.expm1(kernel, out=kernel)
 
-    An intercept absorbs the shift, which keeps a wide kernel's digits. The scale makes SVR's C
-    mean the same at every width, so the two can be searched in turn.
-    """
-    rate = -0.5 / width**2
-    kernel = distances * rate
-    np.expm1(kernel, out=kernel)
-    kernel /= -np.expm1(rate)
+
+def gaussian(distances: np.ndarray, width: float) -> np.ndarray:
+    """`rbf`, scaled to be -1 at d = 1, so that SVR's C means the same at every width."""
+    kernel = rbf(distances, width)
+    kernel /= -np.expm1(-0.5 / width**2)
     return kernel
 
 

@@ -5,11 +5,11 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
-from sklearn.svm import SVR
 
 from voxelgram.errors import VoxelgramError
 from voxelgram.learn.distances import gaussian, gaussian_slope, squared_distances
 from voxelgram.learn.sparse_bayes import fit_sparse_bayes
+from voxelgram.learn.svm import fit_svr
 
 
 class Inputs(NamedTuple):
@@ -203,9 +203,9 @@ def _solve(
         fit = fit_sparse_bayes(kernel, y)
         return fit.active, fit.weights, fit.intercept
     mean, sd = y.mean(), y.std()
-    svr = SVR(kernel="precomputed", C=settings.C, epsilon=settings.epsilon)
-    svr.fit(kernel, (y - mean) / sd)
-    return svr.support_, svr.dual_coef_[0] * sd, float(svr.intercept_[0] * sd + mean)
+    weights, intercept = fit_svr(kernel, (y - mean) / sd, settings.C, settings.epsilon)
+    support = np.flatnonzero(weights)
+    return support, weights[support] * sd, float(intercept * sd + mean)
 
 
 def _parts(inputs: Inputs, points: Inputs, columns: np.ndarray) -> list[np.ndarray | None]:

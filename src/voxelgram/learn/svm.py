@@ -1,10 +1,9 @@
-"""The soft-margin SVM on a precomputed kernel, for a rising series of C.
+"""Support vector classification and regression on a precomputed kernel.
 
-It solves libsvm's problem by libsvm's method (Fan, Chen and Lin 2005). A nested search makes
-thousands of small fits, so each starts from the solution for the C before it and holds no GIL.
+These are libsvm's problems, solved by its method (Fan, Chen and Lin 2005). A nested search makes
+thousands of small fits, so here the loops vectorise, hold no GIL, and start each C from the last.
 """
 
-import itertools
 from collections.abc import Sequence
 
 import numpy as np
@@ -13,6 +12,8 @@ from numba import njit
 from voxelgram.errors import VoxelgramError
 
 MAX_STEPS = 10_000_000
+TOLERANCE = 1e-3  # libsvm's default
+POSITION = 2**20 - 1  # the low bits of a key
 
 
 def class_scores(
@@ -21,29 +22,18 @@ def class_scores(
     labels: np.ndarray,
     n_classes: int,
     Cs: Sequence[float],
-    tolerance: float,
+    tolerance: float = TOLERANCE,
 ) -> np.ndarray:
     """(C, subjects, classes): each class's votes from the one-against-one SVMs, plus a fraction.
 
-    The fraction, below a third, grows with the class's summed margins; `winners` ignores it.
+    `kernel` is (subjects, train), and `Cs` rise. The fraction, below a third, grows with the
+    class's summed margins; `winners` ignores it.
     """
+    kernel = np.ascontiguousarray(kernel, np.float32)
     votes, margins = np.zeros((2, len(Cs), len(kernel), n_classes))
-    present = np.unique(labels)
-    votes[..., np.setdiff1d(np.arange(n_classes), present)] = -1
-    for first, second in itertools.combinations(present, 2):
-        pair = np.flatnonzero((labels == first) | (labels == second))
-        signs = np.where(labels[pair] == first, 1.0, -1.0)
-        weights = np.zeros((len(Cs), len(train)))
-        weights[:, pair], biases = _path(
-            kernel, train[pair], pair, signs, np.array(Cs, float), tolerance
-        )
-        if np.isnan(biases).any():
-            raise VoxelgramError(f"An SVM did not converge with C up to {max(Cs):g}. Lower --C.")
-        decisions = weights @ kernel.T + biases[:, None]
-        votes[..., first] += decisions > 0
-        votes[..., second] += decisions <= 0
-        margins[..., first] += decisions
-        margins[..., second] -= decisions
+    _vote(kernel, train, labels, np.array(Cs, float), tolerance, votes, margins)
+    _require_convergence(margins, max(Cs))
+    votes[..., np.bincount(labels, minlength=n_classes) == 0] = -1
     return votes + margins / (3 * (np.abs(margins) + 1))
 
 
@@ -52,64 +42,119 @@ def winners(scores: np.ndarray) -> np.ndarray:
     return scores.round().argmax(axis=-1)
 
 
-@njit(cache=True, nogil=True)
-def _path(
+def fit_svr(
+    kernel: np.ndarray, y: np.ndarray, C: float, epsilon: float
+) -> tuple[np.ndarray, float]:
+    """Each row's weight, and the intercept."""
+    weights, bound = np.zeros(len(y)), np.full(len(y), float(C))
+    kernel = np.ascontiguousarray(kernel, np.float32)
+    bias = _solve(kernel, -bound, bound, float(epsilon), TOLERANCE, weights, y.astype(float))
+    _require_convergence(bias, C)
+    return weights, bias
+
+
+def _require_convergence(values: np.ndarray | float, C: float) -> None:
+    if np.isnan(values).any():
+        raise VoxelgramError(f"An SVM did not converge with C up to {C:g}. Lower --C.")
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+def _vote(
     kernel: np.ndarray,
-    rows: np.ndarray,
-    columns: np.ndarray,
-    signs: np.ndarray,
+    train: np.ndarray,
+    labels: np.ndarray,
     Cs: np.ndarray,
     tolerance: float,
-) -> tuple[np.ndarray, np.ndarray]:
-    n = len(signs)
-    square = np.empty((n, n))
-    for i in range(n):
-        for j in range(n):
-            square[i, j] = kernel[rows[i], columns[j]]
-    weights, biases = np.zeros((len(Cs), n)), np.empty(len(Cs))
-    residuals = signs.copy()
-    for c in range(len(Cs)):
-        for i in range(n if c else 0):
-            weights[c, i] = weights[c - 1, i]
-        biases[c] = _solve(square, signs, Cs[c], tolerance, weights[c], residuals)
-    return weights, biases
+    votes: np.ndarray,
+    margins: np.ndarray,
+) -> None:
+    pair = np.empty(len(train), np.uint32)
+    for first in range(votes.shape[2]):
+        for second in range(first + 1, votes.shape[2]):
+            n = firsts = 0
+            for k, label in enumerate(labels):
+                if label in (first, second):
+                    pair[n], n, firsts = k, n + 1, firsts + (label == first)
+            if firsts == 0 or firsts == n:
+                continue
+            square, residuals = np.empty((n, n), np.float32), np.empty(n)
+            for i in range(n):
+                row, residuals[i] = kernel[train[pair[i]]], 1 if labels[pair[i]] == first else -1
+                for j in range(n):
+                    square[i, j] = row[pair[j]]
+            weights, low, high, spread = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(len(train))
+            for c, C in enumerate(Cs):
+                for i in range(n):
+                    low[i], high[i] = (0.0, C) if labels[pair[i]] == first else (-C, 0.0)
+                bias = _solve(square, low, high, 0.0, tolerance, weights, residuals)
+                for i in range(n):
+                    spread[pair[i]] = weights[i]
+                for subject in range(len(kernel)):
+                    decision = bias
+                    for k in range(len(train)):
+                        decision += spread[k] * kernel[subject, k]
+                    votes[c, subject, first if decision > 0 else second] += 1
+                    margins[c, subject, first] += decision
+                    margins[c, subject, second] -= decision
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _key(value: float | np.floating, position: int) -> int:
+    """An integer that sorts like `value` and carries `position`: its maximum vectorises."""
+    bits = np.float64(value).view(np.int64)
+    return ((bits ^ ((bits >> 63) & (2**63 - 1))) & ~POSITION) | position  # type: ignore[return-value]
+
+
+@njit(cache=True, nogil=True, inline="always")
+def _tolls(weight: float, low: float, high: float, epsilon: float) -> tuple[float, float]:
+    """What to add to a residual for the gain from raising its weight, and from lowering it."""
+    up = -np.inf if weight >= high else epsilon if weight < 0 else -epsilon
+    down = np.inf if weight <= low else -epsilon if weight > 0 else epsilon
+    return up, down
 
 
 @njit(cache=True, nogil=True, error_model="numpy")
 def _solve(
     kernel: np.ndarray,
-    signs: np.ndarray,
-    C: float,
+    low: np.ndarray,
+    high: np.ndarray,
+    epsilon: float,
     tolerance: float,
     weights: np.ndarray,
     residuals: np.ndarray,
 ) -> float:
-    """Improve the signed `weights` in place, two at a time. Returns the bias, or NaN."""
-    n = len(signs)
-    high, diagonal = np.empty(n), np.empty(n)
+    """Move weight from one row to another while that gains. Returns the bias, or NaN."""
+    n = len(weights)
+    up, down, diagonal = np.empty(n), np.empty(n), np.empty(n, np.float32)
     for k in range(n):
-        high[k], diagonal[k] = C if signs[k] > 0 else 0.0, kernel[k, k]
+        up[k], down[k] = _tolls(weights[k], low[k], high[k], epsilon)
+        diagonal[k] = kernel[k, k]
+    i, j, step, least = 0, 0, 0.0, np.float32(1e-12)
     for _ in range(MAX_STEPS):
-        i, top, bottom = 0, -np.inf, np.inf
+        raised, lowered, best = kernel[i], kernel[j], -(2**63)
         for k in range(n):
-            if weights[k] < high[k] and residuals[k] > top:
-                i, top = k, residuals[k]
-            if weights[k] > high[k] - C and residuals[k] < bottom:
-                bottom = residuals[k]
-        if top - bottom < tolerance:
+            residuals[k] -= step * (np.float64(raised[k]) - lowered[k])
+            best = max(best, _key(residuals[k] + up[k], k))
+        i = best & POSITION
+        top, raised, own = residuals[i] + up[i], kernel[i], diagonal[i]
+        best = widest = -(2**63)
+        for k in range(n):
+            gap = top - residuals[k] - down[k]
+            short = np.float32(gap)
+            curvature = max(own - raised[k] + (diagonal[k] - raised[k]), least)
+            widest = max(widest, _key(gap, k))
+            best = max(best, _key(short * abs(short) / curvature, k))
+        bottom = residuals[widest & POSITION] + down[widest & POSITION]
+        if not top - bottom >= tolerance:
             return (top + bottom) / 2
-        j, best = 0, -1.0
-        for k in range(n):
-            if weights[k] > high[k] - C and residuals[k] < top:
-                curvature = max(diagonal[i] + diagonal[k] - 2 * kernel[i, k], 1e-12)
-                gain = (top - residuals[k]) ** 2 / curvature
-                if gain > best:
-                    j, best = k, gain
-        curvature = max(diagonal[i] + diagonal[j] - 2 * kernel[i, j], 1e-12)
-        room_i, room_j = high[i] - weights[i], weights[j] - (high[j] - C)
-        step = min((top - residuals[j]) / curvature, room_i, room_j)
-        weights[i] = high[i] if step == room_i else weights[i] + step
-        weights[j] = high[j] - C if step == room_j else weights[j] - step
-        for k in range(n):
-            residuals[k] -= step * (kernel[i, k] - kernel[j, k])
+        j = best & POSITION
+        bend = max(np.float64(own) + diagonal[j] - 2.0 * raised[j], 1e-12)
+        # A weight stops at zero, where the toll changes.
+        ceiling, floor = 0.0 if weights[i] < 0 else high[i], 0.0 if weights[j] > 0 else low[j]
+        room_i, room_j = ceiling - weights[i], weights[j] - floor
+        step = min((top - residuals[j] - down[j]) / bend, room_i, room_j)
+        weights[i] = ceiling if step == room_i else weights[i] + step
+        weights[j] = floor if step == room_j else weights[j] - step
+        for k in (i, j):
+            up[k], down[k] = _tolls(weights[k], low[k], high[k], epsilon)
     return np.nan

@@ -12,12 +12,12 @@ from dask.delayed import Delayed
 from voxelgram.cluster import Resources, one_blas_thread
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.reduce.graphs import batches, boxes, constant, even_slices, tree_sum
-from voxelgram.reduce.products import Views, add_products
+from voxelgram.reduce.products import View, Views, add_products
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.signal.space import Box
 from voxelgram.signal.waves import Waves
 
-Grams = dict[tuple[str, int | None], np.ndarray]
+Matrices = dict[View, np.ndarray]
 
 VOXELS_PER_PRODUCT = 256  # few enough for float32 sums to stay accurate
 LARGEST_BLOCK = 2048
@@ -39,15 +39,20 @@ def grams(
     statistics: Delayed,
     views: Views,
     resources: Resources,
+    as_distances: bool = False,
 ) -> tuple[Delayed, list[Delayed]]:
-    """The `Grams` of `views`, and the tasks that read the store."""
+    """The `Matrices` of `views`, and the tasks that read the store.
+
+    They are float64 inner products, or squared distances, for which float32 is enough.
+    """
     n, matrices = len(scans), len(views.keys)
-    require_room(n, matrices, resources)
+    sums = 8 * matrices * n**2 / resources.threads_per_worker  # in tiles, and then assembled
+    resources.require(1.2 * sums, f"the matrices of {n} scans", "use fewer --methods")
     order = np.argsort([s.tr if s.tr in pipeline.common_trs else 0 for s in scans], kind="stable")
     held, working = _bytes_per_voxel(pipeline, scans, views)
 
     # A third of a thread's memory each: sums of products, the block read, and work on a part of it.
-    share = resources.bytes_per_thread / 3
+    share = (resources.bytes_per_thread - sums) / 3
     column = pipeline.mask.sum(axis=2).max()
     resources.require(6 * column * held, "the smallest block", "raise --average")
     most = min(math.sqrt(share / (3 * 8 * matrices)), share / (2 * column * held))
@@ -66,13 +71,10 @@ def grams(
     job = constant(_Job(pipeline, views, [scans[i] for i in order], order, part))
     task, runs = dask.delayed(gram_blocks), [constant(run) for run in batches(blocks, count)]
     steps = [[task(job, statistics, rows, columns, run) for run in runs] for rows, columns in pairs]
-    result = dask.delayed(assemble_grams)(job, pairs, [tree_sum(parts) for parts in steps])
+    result = dask.delayed(assemble_grams)(
+        job, pairs, [tree_sum(parts) for parts in steps], as_distances
+    )
     return result, [step for parts in steps for step in parts]
-
-
-def require_room(scans: int, matrices: int, resources: Resources) -> None:
-    what = f"{matrices} Gram matrices of {scans} scans"
-    resources.require(1.5 * 8 * matrices * scans**2, what, "use fewer --folds or --methods")
 
 
 def _bytes_per_voxel(
@@ -82,7 +84,7 @@ def _bytes_per_voxel(
     if not pipeline.time:
         return 16 * len(pipeline.tissues), 8 * len(pipeline.tissues)
     width = np.mean([pipeline.frame(scan).basis.shape[1] for scan in scans])
-    scores = sum(axes.shape[1] for sets in views.projections.values() for axes in sets)
+    scores = sum(axes.shape[1] for axes in views.axes.values() if axes is not None)
     return 8 + 4 * width, 32 + 4 * (width + len(pipeline.time.times) / 2 + scores)
 
 
@@ -116,11 +118,20 @@ def _read(
     return [pipeline.waves([scans[i] for i in run], statistics[run], box) for run in members]
 
 
-def assemble_grams(job: _Job, pairs: list[tuple[slice, slice]], tiles: list[np.ndarray]) -> Grams:
-    result = np.empty((len(job.views.keys), len(job.scans), len(job.scans)))
-    for (rows, columns), tile in zip(pairs, tiles, strict=True):
-        for gram, block in zip(result, tile, strict=True):
-            gram[np.ix_(job.order[rows], job.order[columns])] = block
+def assemble_grams(
+    job: _Job, pairs: list[tuple[slice, slice]], tiles: list[np.ndarray], as_distances: bool
+) -> Matrices:
+    matrices = {}
+    for index, view in enumerate(job.views.keys):
+        blocks = [(*pair, tile[index]) for pair, tile in zip(pairs, tiles, strict=True)]
+        norms = np.concatenate(
+            [np.diag(block) for rows, columns, block in blocks if rows == columns]
+        )
+        matrix = matrices[view] = np.empty((len(norms),) * 2, np.float32 if as_distances else float)
+        for rows, columns, block in blocks:
+            if as_distances:
+                block = np.maximum(norms[rows, None] + norms[columns] - 2 * block, 0)
+            matrix[np.ix_(job.order[rows], job.order[columns])] = block
             if rows != columns:
-                gram[np.ix_(job.order[columns], job.order[rows])] = block.T
-    return dict(zip(job.views.keys, result, strict=True))
+                matrix[np.ix_(job.order[columns], job.order[rows])] = block.T
+    return matrices

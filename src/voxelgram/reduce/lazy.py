@@ -59,7 +59,7 @@ def _from_store(origin: Origin) -> Delayed:
     )
     statistics = survey(pipeline, scans, np.zeros(len(scans), int), [], resources).statistics
     domain = SPECTRA if "spectrum" in steps else SERIES
-    found, _ = grams(pipeline, scans, statistics, Views([domain]), resources)
+    found, _ = grams(pipeline, scans, statistics, Views({(domain, None): None}), resources)
     return item(found, (domain, None))
 
 

@@ -1,42 +1,41 @@
 """Inner products between scans over a block of voxels, in NumPy."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from functools import lru_cache
 
 import numpy as np
 
-from voxelgram.reduce.survey import SERIES, SPECTRA
+from voxelgram.reduce.survey import SERIES
 from voxelgram.signal.waves import Frame, Waves, spectra, spectrum_frame
+
+View = tuple[str, int | None]  # a domain, and which projection of it if not the whole
 
 
 @dataclass(frozen=True, eq=False)
 class Views:
-    """The Gram matrices that one pass makes: of whole domains, and of projections of them."""
+    """The matrices that one pass makes, each with the (points x m) axes that it projects on."""
 
-    domains: Sequence[str] = ()
-    projections: dict[str, list[np.ndarray]] = field(default_factory=dict)  # each (points x m)
+    axes: dict[View, np.ndarray | None]
 
     @property
-    def keys(self) -> list[tuple[str, int | None]]:
-        keys: list[tuple[str, int | None]] = []
-        for domain in (SERIES, SPECTRA):
-            keys += [(domain, None)] * (domain in self.domains)
-            keys += [(domain, i) for i in range(len(self.projections.get(domain, [])))]
-        return keys
+    def keys(self) -> list[View]:
+        return sorted(self.axes, key=lambda view: (view[0], view[1] is not None))
+
+    def projections(self, domain: str) -> list[np.ndarray]:
+        return [own for view, own in self.axes.items() if view[0] == domain and own is not None]
 
     def of(self, series: list[Waves]) -> Iterator[list[Waves]]:
         """The scans as each view sees them, in the order of `keys`."""
-        for domain in (SERIES, SPECTRA):
-            if domain in self.domains or domain in self.projections:
-                groups = series if domain == SERIES else [spectra(series)]
-                if domain in self.domains:
-                    yield groups
-                if domain in self.projections:
-                    yield from ([scores] for scores in self._project(domain, groups))
+        for domain in sorted({domain for domain, _ in self.axes}):
+            groups = series if domain == SERIES else [spectra(series)]
+            if (domain, None) in self.axes:
+                yield groups
+            if self.projections(domain):
+                yield from ([scores] for scores in self._project(domain, groups))
 
     def _project(self, domain: str, groups: list[Waves]) -> Iterator[Waves]:
-        sizes = [axes.shape[1] for axes in self.projections[domain]]
+        sizes = [axes.shape[1] for axes in self.projections(domain)]
         level = np.concatenate([group.level for group in groups])
         # With voxels last, each projection's scores are one run of memory for each scan.
         scores = np.empty((len(level), sum(sizes), level.shape[1]), np.float32)
@@ -53,7 +52,7 @@ def _loadings(views: Views, domain: str, frame: Frame) -> tuple[np.ndarray, np.n
     """Each set of axes, turned within its span so that only its first sees the large `level`."""
     turned = [
         axes @ np.linalg.qr((frame.axis @ axes)[:, None], mode="complete").Q
-        for axes in views.projections[domain]
+        for axes in views.projections(domain)
     ]
     stacked = np.hstack(turned).T
     return stacked @ frame.axis, (stacked @ frame.basis).astype(np.float32)

@@ -2,17 +2,20 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache, reduce
 
 import dask
 import numpy as np
 from dask.delayed import Delayed
 
+from voxelgram.cache import Cache, key_of
 from voxelgram.cluster import Resources, one_blas_thread
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.reduce.graphs import batches, constant, even_slices, tree_sum
 from voxelgram.signal.intensity import require_baseline, scan_statistics
 from voxelgram.signal.pipeline import Pipeline
-from voxelgram.signal.waves import Frame, Waves, spectra
+from voxelgram.signal.timing import frequency_bins
+from voxelgram.signal.waves import Frame, Waves, spectra, spectrum_frame
 
 SERIES, SPECTRA = "series", "spectra"
 SLAB_BYTES = 2**20  # stays in the cache; smoothing takes more, to read its margins less often
@@ -51,9 +54,10 @@ def survey(
     cells: np.ndarray,
     domains: Sequence[str],
     resources: Resources,
+    cache: Cache = Cache(),  # noqa: B008 (it is frozen)
 ) -> Survey:
     """Read each scan once. `cells` numbers, from 0, the sets whose moments are kept apart."""
-    if not domains and pipeline.normalize not in ("zn2", "psc"):
+    if not domains and not pipeline.needs_whole_scans:
         return Survey(constant(np.zeros((len(scans), 2))), [], [])
     width = max(pipeline.frame(scan).basis.shape[1] for scan in scans)
     resources.require(4 * width * pipeline.mask.sum(), "one scan", "raise --average")
@@ -64,7 +68,10 @@ def survey(
         wanted = max(4 * resources.threads / len(scans), scan_bytes / TASK_BYTES)
         groups = batches(members, int(np.ceil(wanted * len(members))))
         task = dask.delayed(survey_scans, nout=2)
-        results = [task(shared, constant([scans[i] for i in group]), domains) for group in groups]
+        results = [
+            task(shared, constant([scans[i] for i in group]), domains, constant(cache))
+            for group in groups
+        ]
         steps += [statistics for statistics, _ in results]
         moments.append(tree_sum([part for _, part in results]))
         order += members
@@ -77,49 +84,67 @@ def gather_statistics(parts: list[np.ndarray], order: np.ndarray) -> np.ndarray:
 
 @one_blas_thread()
 def survey_scans(
-    pipeline: Pipeline, scans: Sequence[StoredScan], domains: Sequence[str]
+    pipeline: Pipeline, scans: Sequence[StoredScan], domains: Sequence[str], cache: Cache
 ) -> tuple[np.ndarray, Moments]:
     statistics = np.empty((len(scans), 2))
-    sums: dict[tuple[str, Frame], np.ndarray] = {}
+    sums: dict[Frame, np.ndarray] = {}
     for scan, own in zip(scans, statistics, strict=True):
-        own[:], slabs = _read_whole(pipeline, scan)
-        for means, rest in slabs if domains else []:
-            level = pipeline.normalized(means, rest, own)
-            series = Waves(level[None], rest[None], pipeline.frame(scan))
-            for part in even_slices(len(level), VOXELS_PER_PRODUCT):
-                for domain in domains:
-                    waves = series.voxels(part)
-                    waves = spectra([waves]) if domain == SPECTRA else waves
-                    key = domain, waves.frame
-                    sums[key] = sums.get(key, 0) + _products(waves.level[0], waves.rest[0])
-    products: dict = {
-        domain: sum(
-            _on_grid(total, frame) for (name, frame), total in sums.items() if name == domain
-        )
-        for domain in domains
-    }
+        key = key_of(pipeline.key, scan.digest, scan.tr in pipeline.common_trs, list(domains))
+        if (record := cache.get(key)) is None:
+            record = _survey_scan(pipeline, scan, domains)
+            cache.put(key, record)
+        own[:], frame = record[:2], pipeline.frame(scan)
+        sums[frame] = sums.get(frame, 0) + record[2:]
+    products: dict[str, np.ndarray] = {}
+    for frame, packed in sums.items():
+        for domain in domains:
+            seen = frame if domain == SERIES else spectrum_frame(frequency_bins(len(frame.axis)))
+            upper = _upper(seen.basis.shape[1] + 2)
+            square = np.zeros(upper.shape)
+            square[upper], packed = np.split(packed, [upper.sum()])
+            products[domain] = products.get(domain, 0) + _on_grid(
+                square + np.triu(square, 1).T, seen
+            )
     return statistics, Moments(products)
 
 
-def _read_whole(
-    pipeline: Pipeline, scan: StoredScan
-) -> tuple[tuple[float, float], list[tuple[np.ndarray, np.ndarray]]]:
+@lru_cache(maxsize=16)
+def _upper(size: int) -> np.ndarray:
+    return ~np.tri(size, k=-1, dtype=bool)
+
+
+def _survey_scan(pipeline: Pipeline, scan: StoredScan, domains: Sequence[str]) -> np.ndarray:
+    """The scan's two statistics, then the upper triangle of its products in each domain."""
+    statistics, means, rest = _read_whole(pipeline, scan)
+    series = Waves(
+        pipeline.normalized(means, rest, statistics)[None], rest[None], pipeline.frame(scan)
+    )
+    record = [statistics]
+    for domain in domains:
+        parts = map(series.voxels, even_slices(len(means), VOXELS_PER_PRODUCT))
+        seen = (spectra([part]) if domain == SPECTRA else part for part in parts)
+        products = reduce(np.add, (_products(waves.level[0], waves.rest[0]) for waves in seen))
+        record.append(products[_upper(len(products))])
+    return np.concatenate(record)
+
+
+def _read_whole(pipeline: Pipeline, scan: StoredScan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """The statistics of the whole volume, and the means and `rest` inside the mask."""
-    space = pipeline.space
+    space, mask = pipeline.space, pipeline.mask
     plane_bytes = 4 * np.prod(scan.shape[1:]) * space.average
     planes = SLAB_BYTES * (64 if space.smooth_fwhm else 1) / plane_bytes
-    all_means, all_variances, slabs = [], [], []
-    for xs in even_slices(space.grid.shape[0], planes):
-        means, rest = pipeline.series(scan, (xs, space.whole[1]), None)
-        all_means.append(means)
-        all_variances.append(pipeline.variances(rest))
-        inside = pipeline.mask[xs].ravel()
-        slabs.append((means[inside], rest[inside]))
-    means, variances = np.concatenate(all_means), np.concatenate(all_variances)
+    means, variances = np.empty((2, len(mask), mask[0].size))
+    kept = np.empty((np.count_nonzero(mask), pipeline.frame(scan).basis.shape[1]), np.float32)
+    start = 0
+    for xs in even_slices(len(mask), planes):
+        means[xs].flat, rest = pipeline.series(scan, (xs, space.whole[1]), None)
+        variances[xs].flat, inside = pipeline.variances(rest), np.flatnonzero(mask[xs])
+        rest.take(inside, axis=0, out=kept[start : start + len(inside)], mode="clip")
+        start += len(inside)
+    inner_means = means.ravel()[mask.ravel()]
     if pipeline.normalize == "psc":
-        inside = pipeline.mask.ravel()
-        require_baseline(scan.name, means[inside], variances[inside])
-    return scan_statistics(means, variances), slabs
+        require_baseline(scan.name, inner_means, variances.ravel()[mask.ravel()])
+    return np.array(scan_statistics(means, variances)), inner_means, kept
 
 
 def _products(level: np.ndarray, rest: np.ndarray) -> np.ndarray:

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 
+from voxelgram.cache import key_of
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.signal.intensity import reciprocal, voxel_scale
 from voxelgram.signal.space import Box, Resampling
@@ -28,6 +30,18 @@ class Pipeline:
     normalize: str = "none"
     common_trs: frozenset[float] = frozenset()
     tissues: tuple[int, ...] = ()
+
+    @cached_property
+    def key(self) -> str:
+        """Changes with anything that changes the values."""
+        space = self.space
+        grid = space.source.shape, space.source.affine, int(space.average), float(space.smooth_fwhm)
+        return key_of(*grid, self.mask, self.time, self.normalize, self.tissues)
+
+    @property
+    def needs_whole_scans(self) -> bool:
+        """Whether normalising takes a pass of its own."""
+        return self.normalize in ("zn2", "psc")
 
     def clock(self, scan: StoredScan) -> Clock:
         assert self.time and scan.tr

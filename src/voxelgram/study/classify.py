@@ -1,6 +1,7 @@
 """Predict a diagnosis by the methods of Sidhu et al. 2012."""
 
-from collections.abc import Mapping, Sequence
+from collections import defaultdict
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -12,6 +13,7 @@ from voxelgram.cluster import Cluster, ClusterOptions, connect, one_blas_thread,
 from voxelgram.cohort.dataset import CohortSource
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.pca import check_components
+from voxelgram.learn.phenotypes import Phenotypes
 from voxelgram.learn.svm import winners
 from voxelgram.reduce.graphs import constant
 from voxelgram.signal.masking import MaskSource
@@ -30,8 +32,9 @@ from voxelgram.study.methods import (
 from voxelgram.study.metrics import classification_metrics
 from voxelgram.study.options import Names, choose_rows, names, with_preset
 from voxelgram.study.results import Study, require_free, start_record
-from voxelgram.study.sample import draw_sample
+from voxelgram.study.sample import Sample, draw_sample
 from voxelgram.study.search import tune
+from voxelgram.study.summaries import Summaries
 from voxelgram.study.tables import Outcome, Row, tabulate
 
 PRESETS = {
@@ -111,26 +114,14 @@ def classify(
     record = start_record(chosen, sample, readings, console)
 
     with connect(**where_to_run) as cluster:
-        grams = constant({})
-        if sample.origin and (scanned := [model for model in models if model.domain]):
-            signal = imaging.SignalOptions.of(chosen)
-            pipeline = imaging.plan_pipeline(sample.origin, sample.n_training, signal, cluster)
-            record["signal"] = imaging.describe(pipeline, console)
-            whole = {str(m.domain) for m in scanned if m.reduction != "pca-t"}
-            projected = {str(m.domain) for m in scanned if m.reduction == "pca-t"}
-            grams, record["pca_t_components"] = imaging.summarize(
-                sample.origin, pipeline, splits, whole, projected, components, cluster
-            )
-        evidence = dask.delayed(Evidence)(grams, *map(constant, (tables, tasks, splits)))
-        evidence = cluster.client.persist(evidence, optimize_graph=False)
-        settings = tune(models, tasks, splits, evidence, seed, cluster)
-        scores = _out_of_fold_scores(settings, splits, evidence, cluster)
+        batches = _distances(sample, splits, models, chosen, record, cluster)
+        settings, scores = _cross_validate(models, batches, (tables, tasks, splits), seed, cluster)
 
     outcomes = []
     for t, task in enumerate(tasks):
         outcomes.append(_baseline(task, splits))
         for row, model in rows.items():
-            own = scores[model][t]
+            own = splits.join([fold[t] for fold in scores[model]])
             tuned = [fold[t]._asdict() for fold in settings[model]]
             outcomes.append(_outcome(task, row, winners(own), own, splits, tuned))
     study = Study(**tabulate(outcomes, sample, splits), record=record)
@@ -152,21 +143,50 @@ def _check_numbers(svm: SVMOptions, components: float) -> None:
             check_components(keep)
 
 
-def _out_of_fold_scores(
-    settings: dict[Model, list[list[Setting]]], folds: Folds, evidence: Delayed, cluster: Cluster
-) -> dict[Model, list[np.ndarray]]:
-    """For each model and task, (scans, classes) from the SVM of each scan's own fold."""
-    fits = [
-        dask.delayed(fit_fold)(evidence, constant((model, fold, chosen)))
-        for model, by_fold in settings.items()
-        for fold, chosen in enumerate(by_fold)
-    ]
-    results = iter(cluster.compute(fits, "Fitting folds"))
-    by_model = {model: [next(results) for _ in range(len(folds))] for model in settings}
-    return {
-        model: [folds.join(parts) for parts in zip(*by_fold, strict=True)]
-        for model, by_fold in by_model.items()
-    }
+def _distances(
+    sample: Sample,
+    folds: Folds,
+    models: Sequence[Model],
+    chosen: dict[str, Any],
+    record: dict[str, Any],
+    cluster: Cluster,
+) -> Iterable[tuple[range, Delayed]]:
+    """Batches of folds, each with the distances between scans that its models need."""
+    whole = {m.domain for m in models if m.domain and m.reduction != "pca-t"}
+    projected = {m.domain for m in models if m.domain and m.reduction == "pca-t"}
+    if not (sample.origin and whole | projected):
+        return [(range(len(folds)), constant({}))]
+    pipeline = imaging.plan_pipeline(sample, imaging.SignalOptions.of(chosen), cluster)
+    record["signal"] = imaging.describe(pipeline, cluster.console)
+    summaries = Summaries(sample.origin.scans, pipeline, folds, whole, projected, cluster)
+    batches = summaries.plan()
+    axes = summaries.temporal_axes(chosen["components"])
+    record["pca_t_components"] = {name: [own.shape[1] for own in axes[name]] for name in axes}
+    return summaries.matrices(batches, axes, chosen["components"])
+
+
+def _cross_validate(
+    models: Sequence[Model],
+    batches: Iterable[tuple[range, Delayed]],
+    known: tuple[dict[str, Phenotypes], list[Task], Folds],
+    seed: int,
+    cluster: Cluster,
+) -> tuple[dict[Model, list[list[Setting]]], dict[Model, list[list[np.ndarray]]]]:
+    """For each model, fold and task: the chosen setting, and the test rows' class scores."""
+    tasks, folds = known[1:]
+    settings, scores = defaultdict(list), defaultdict(list)
+    for batch, distances in batches:
+        evidence = cluster.client.persist(dask.delayed(Evidence)(distances, *map(constant, known)))
+        tuned = tune(models, tasks, folds, batch, evidence, seed, cluster)
+        jobs = [(m, *job) for m in models for job in zip(batch, tuned[m], strict=True)]
+        fits = [dask.delayed(fit_fold)(evidence, constant(job)) for job in jobs]
+        for (model, _, best), found in zip(
+            jobs, cluster.compute(fits, "Fitting folds"), strict=True
+        ):
+            settings[model].append(best)
+            scores[model].append(found)
+        del distances, evidence, fits  # frees this batch's matrices before the next is summed
+    return settings, scores
 
 
 @one_blas_thread()

@@ -1,28 +1,24 @@
-"""From a study's scans to the Gram matrices that all its folds and methods share."""
+"""From a study's options to its signal pipeline."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
-import dask
 import numpy as np
-from dask.delayed import Delayed
 from rich.console import Console
 
-from voxelgram.cluster import Cluster, one_blas_thread
+from voxelgram.cache import key_of
+from voxelgram.cluster import Cluster
 from voxelgram.cohort.origin import Origin
+from voxelgram.cohort.scan import StoredScan
 from voxelgram.errors import VoxelgramError, listing
-from voxelgram.learn.pca import principal_axes
-from voxelgram.reduce.gram import grams, require_room
-from voxelgram.reduce.products import Views
-from voxelgram.reduce.survey import Moments, survey
 from voxelgram.signal import masking
 from voxelgram.signal.intensity import check_normalization
 from voxelgram.signal.pipeline import Pipeline, common_trs
 from voxelgram.signal.space import Resampling
 from voxelgram.signal.timing import TimeGrid
-from voxelgram.study.folds import Folds
 from voxelgram.study.options import Names, names
+from voxelgram.study.sample import Sample
 
 SHORT_SCAN = 0.4  # of the median length
 
@@ -42,10 +38,10 @@ class SignalOptions:
         return cls(**{field.name: settings[field.name] for field in fields(cls)})
 
 
-def plan_pipeline(
-    origin: Origin, n_training: int, options: SignalOptions, cluster: Cluster
-) -> Pipeline:
+def plan_pipeline(sample: Sample, options: SignalOptions, cluster: Cluster) -> Pipeline:
     """The mask and the time grid come from the training cohort, and use no labels."""
+    origin, n_training = sample.origin, sample.n_training
+    assert origin
     space = Resampling(origin.grid, options.average, options.smooth_fwhm or 0)
     mask = None if options.mask is None else masking.given_mask(options.mask, space)
     if origin.tissues:
@@ -60,11 +56,17 @@ def plan_pipeline(
     normalize = options.normalize or "zn2"
     check_normalization(normalize)
     time = _time_grid(origin, n_training, options)
-    training = origin.scans[:n_training]
     if mask is None:
-        votes = cluster.compute(masking.stored_votes(training), "Finding the brain")
-        mask = masking.coarsen_mask(masking.majority(votes), space)
-    return Pipeline(space, mask, time, normalize, common_trs(training))
+        mask = masking.coarsen_mask(_brain(sample.mask_scans, cluster), space)
+    return Pipeline(space, mask, time, normalize, common_trs(origin.scans[:n_training]))
+
+
+def _brain(scans: Sequence[StoredScan], cluster: Cluster) -> np.ndarray:
+    key = key_of("brain", sorted(scan.digest for scan in scans))
+    if (brain := cluster.cache.get(key)) is None:
+        brain = masking.majority(cluster.compute(masking.stored_votes(scans), "Finding the brain"))
+        cluster.cache.put(key, brain)
+    return brain
 
 
 def _tissue_positions(wanted: Sequence[str], tissues: list[str]) -> tuple[int, ...]:
@@ -101,49 +103,3 @@ def describe(pipeline: Pipeline, console: Console) -> dict[str, object]:
         facts |= {"time_points": len(time.times), "normalize": pipeline.normalize}
     console.print("Signal: " + ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in facts.items()))
     return facts
-
-
-def summarize(
-    origin: Origin,
-    pipeline: Pipeline,
-    folds: Folds,
-    whole: Collection[str],
-    projected: Collection[str],
-    components: float,
-    cluster: Cluster,
-) -> tuple[Delayed, dict[str, list[int]]]:
-    """The `Grams` of the `whole` domains, and of each fold's PCA-t of the `projected` ones.
-
-    Also returns how many components each fold kept.
-    """
-    scans, resources = origin.scans, cluster.resources
-    require_room(len(scans), len(whole) + len(projected) * len(folds), resources)
-    cells = folds.of_row if projected else np.zeros(len(scans), int)
-    surveyed = survey(pipeline, scans, cells, sorted(projected), resources)
-    first_pass = dask.delayed((surveyed.statistics, surveyed.moments))
-    if surveyed.steps:
-        (first_pass,) = cluster.persist([first_pass], surveyed.steps, "Surveying scans")
-    projections = {}
-    if projected:
-        trained_on = int(folds.of_row[: folds.n_training].max()) + 1
-        task = dask.delayed(temporal_components)
-        found = [
-            task(first_pass[1], trained_on, i, sorted(projected), components)
-            for i in range(len(folds))
-        ]
-        axes = cluster.compute(found, "PCA-t")
-        projections = {domain: [own[domain] for own in axes] for domain in projected}
-    result, steps = grams(
-        pipeline, scans, first_pass[0], Views(sorted(whole), projections), resources
-    )
-    counts = {domain: [own.shape[1] for own in sets] for domain, sets in projections.items()}
-    return cluster.persist([result], steps, "Gram matrices")[0], counts
-
-
-@one_blas_thread()
-def temporal_components(
-    moments: list[Moments], trained_on: int, fold: int, domains: list[str], keep: float
-) -> dict[str, np.ndarray]:
-    first, *others = (cell for i, cell in enumerate(moments[:trained_on]) if i != fold)
-    training = sum(others, first)
-    return {domain: principal_axes(training.covariance(domain), keep)[0] for domain in domains}

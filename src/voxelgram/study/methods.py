@@ -8,9 +8,10 @@ from typing import NamedTuple
 import numpy as np
 
 from voxelgram.learn import kernels
+from voxelgram.learn.distances import rbf
 from voxelgram.learn.phenotypes import Phenotypes
 from voxelgram.learn.svm import class_scores
-from voxelgram.reduce.gram import Grams
+from voxelgram.reduce.gram import Matrices
 from voxelgram.reduce.survey import SERIES, SPECTRA
 from voxelgram.study.folds import Folds
 from voxelgram.study.labels import Task
@@ -44,7 +45,7 @@ class Setting(NamedTuple):
 class Evidence:
     """All that the fits need. It lives on the workers."""
 
-    grams: Grams
+    distances: Matrices  # squared
     tables: dict[str, Phenotypes]
     tasks: list[Task]
     folds: Folds
@@ -116,40 +117,42 @@ class Model:
     ) -> Iterator[np.ndarray]:
         """One for each (width, weight)."""
         if self.table:
-            features = evidence.tables[self.table].features(train)
+            features = evidence.tables[self.table].features(train).astype(np.float32)
             table = self._scaled(features @ features[train].T, train)
         if not self.domain:
             yield table
             return
-        gram = evidence.grams[self.domain, fold if self.reduction == "pca-t" else None]
+        view = self.domain, fold if self.reduction == "pca-t" else None
+        squares = evidence.distances[view].take(train, axis=1)
         if self.reduction == "kpca-st":
-            squares = kernels.squared_distances(gram, train)
             unit = self.options.sigma or kernels.median_distance(squares, train)
         for width, run in itertools.groupby(mixes, lambda mix: mix[0]):
             if self.reduction == "kpca-st":
-                imaging = self._reduced(kernels.rbf(squares, unit * (width or 1)), train)
+                imaging = self._reduced(rbf(squares, unit * (width or 1)), train)
             else:
-                imaging = self._reduced(gram.take(train, axis=1), train)
+                imaging = self._reduced(np.multiply(squares, -0.5, out=squares), train)
             for _, weight in run:
                 if not self.table:
                     yield imaging
-                else:
-                    yield (
-                        imaging + table
-                        if weight is None
-                        else weight * imaging + (1 - weight) * table
-                    )
+                else:  # imaging + table, or weight * imaging + (1 - weight) * table
+                    mixed = table * (1 / weight - 1 if weight else 1)
+                    mixed += imaging
+                    mixed *= weight or 1
+                    yield mixed
 
     def _reduced(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
         """The inner products of the component scores."""
-        kernel = kernels.centered(kernel, train)
         if self.options.st_components and self.reduction in ("pca-st", "kpca-st"):
             scores = kernels.component_scores(kernel, train, self.options.st_components)
             kernel = scores @ scores[train].T
         if self.options.as_published and self.reduction == "kpca-st":
+            kernel = kernels.centered(kernel, train)
             kernel = kernel @ kernel[train]  # the paper does not divide by the eigenvalues' roots
         return self._scaled(kernel, train)
 
     def _scaled(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
-        plain = self.options.as_published and self.options.imaging_weight is None
-        return kernel if plain else kernels.unit_variance(kernel, train)
+        """In place, so that its features' variances add up to one."""
+        if not self.options.as_published or self.options.imaging_weight:
+            variance = kernels.total_variance(kernel, train)
+            kernel /= variance if variance > 0 else 1
+        return kernel

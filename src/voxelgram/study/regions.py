@@ -10,7 +10,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from voxelgram.cluster import Cluster, one_blas_thread
-from voxelgram.cohort.scan import StoredScan
+from voxelgram.cohort.scan import StoredScan, bytes_on_disk
 from voxelgram.learn.voxelwise import correlations, regional_sums
 from voxelgram.learn.watershed import MAX_REGIONS, find_regions
 from voxelgram.reduce.blocks import Block, plan_blocks, read_block
@@ -23,6 +23,7 @@ from voxelgram.signal.space import Box
 Labels = list[np.ndarray]
 
 BAGS_AT_ONCE = 200  # enough for BLAS to run at full speed
+SHARE_FOR_BLOCKS = 1 / 3  # of all memory; the folds in a batch have another third
 
 
 @dataclass(frozen=True)
@@ -56,16 +57,18 @@ class RegionPasses:
         self.y, self.members, self.cluster = y, members, cluster
         self.shape = (len(pipeline.tissues), *pipeline.mask.shape)
         resources, values = cluster.resources, len(pipeline.tissues) * int(pipeline.mask.sum())
-        share = resources.bytes_per_thread * resources.threads / 3
+        memory = resources.bytes_per_thread * resources.threads
         # A bag has a float32 map and its labels, and sums that are being added up.
         per_bag = 6 * values + 8 * len(scans) * MAX_REGIONS * len(pipeline.tissues) * 4
         bags = max(map(len, members))
         resources.require(2 * bags * per_bag, "one fold's regions", "raise --average")
-        self.batches = even_slices(len(members), min(share / per_bag, BAGS_AT_ONCE) / bags)
+        self.batches = even_slices(len(members), min(memory / 3 / per_bag, BAGS_AT_ONCE) / bags)
         boxes = plan_blocks(pipeline, len(scans), 8, resources)
         shared = constant(pipeline), constant(scans)
         self.sources = [dask.delayed(Source)(*shared, constant(box)) for box in boxes]
-        if 4 * len(scans) * values < share:
+        fits_in_memory = 4 * len(scans) * values < SHARE_FOR_BLOCKS * memory
+        cluster.announce(1 if fits_in_memory else 2 * len(self.batches), bytes_on_disk(scans), 0)
+        if fits_in_memory:
             blocks = [dask.delayed(read_block)(*shared, constant(box)) for box in boxes]
             self.sources = cluster.persist(blocks, blocks, "Reading maps")
 
@@ -97,7 +100,7 @@ class RegionPasses:
             )
             gram = total if share_reads else gram
             parts = [
-                dask.delayed(sum_regions)(source, [own[i] for own in regions], self.shape[0])
+                dask.delayed(sum_regions)(source, [item(own, i) for own in regions], self.shape[0])
                 for i, source in enumerate(self.sources)
             ]
             (sums,) = self.cluster.persist([tree_sum(parts)], parts, f"Regional sums{title}")

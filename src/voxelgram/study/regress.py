@@ -35,7 +35,8 @@ from voxelgram.study.metrics import regression_metrics
 from voxelgram.study.options import Names, choose_rows, names, with_preset
 from voxelgram.study.regions import RegionPasses
 from voxelgram.study.results import Study, require_free, start_record
-from voxelgram.study.sample import draw_sample
+from voxelgram.study.sample import Sample, draw_sample
+from voxelgram.study.summaries import Summaries
 from voxelgram.study.tables import Outcome, Row, tabulate
 from voxelgram.study.visits import at_baseline
 
@@ -125,7 +126,7 @@ def regress(
     record = start_record(chosen, sample, readings, console)
 
     with connect(**where_to_run) as cluster:
-        fits, maps = _fit_all(problem, origin, imaging.SignalOptions.of(chosen), record, cluster)
+        fits, maps = _fit_all(problem, sample, imaging.SignalOptions.of(chosen), record, cluster)
     outcomes = [_baseline(y, splits), *(_outcome(row, y, splits, fits[row]) for row in rows)]
     study = Study(**tabulate(outcomes, sample, splits), record=record, maps=maps)
     if out is not None:
@@ -135,7 +136,7 @@ def regress(
 
 def _fit_all(
     problem: Problem,
-    origin: Origin | None,
+    sample: Sample,
     signal: imaging.SignalOptions,
     record: dict[str, Any],
     cluster: Cluster,
@@ -144,9 +145,9 @@ def _fit_all(
     from_gram = [method for method in methods if method in GRAM_METHODS]
     shared = cluster.client.persist(constant(problem))
     found: list[dict[Row, FoldFit]] = []
-    maps, distances = {}, None
+    origin, maps, distances = sample.origin, {}, None
     if origin and (from_gram or "regions" in methods):
-        pipeline = imaging.plan_pipeline(origin, problem.folds.n_training, signal, cluster)
+        pipeline = imaging.plan_pipeline(sample, signal, cluster)
         record["signal"] = imaging.describe(pipeline, cluster.console)
         if "regions" in methods:
             passes = RegionPasses(
@@ -158,10 +159,11 @@ def _fit_all(
 
             found, painted, gram = passes.run(bool(from_gram), fit)
             maps = _images(painted, problem.rows, origin, pipeline)
+            distances = dask.delayed(gram_distances)(gram)
         else:
-            grams, _ = imaging.summarize(origin, pipeline, problem.folds, [SERIES], [], 1, cluster)
-            gram = item(grams, (SERIES, None))
-        distances = dask.delayed(gram_distances)(gram)
+            summaries = Summaries(origin.scans, pipeline, problem.folds, [SERIES], [], cluster)
+            ((_, matrices),) = summaries.matrices(summaries.plan(), {}, 0)
+            distances = dask.delayed(np.asarray)(item(matrices, (SERIES, None)), float)
     others = [
         dask.delayed(fit_method)(shared, fold, method, distances if method in from_gram else None)
         for method in methods

@@ -10,6 +10,7 @@ from voxelgram.cohort.columns import find_column, interpret
 from voxelgram.cohort.dataset import CohortSource, open_cohort, phenotype_table, stored_scans
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.origin import Origin
+from voxelgram.cohort.scan import StoredScan
 from voxelgram.errors import VoxelgramError, listing
 
 
@@ -21,6 +22,8 @@ class Sample:
     n_training: int
     origin: Origin | None
     left_out: dict[str, str]
+    # The training cohort with or without a target, so that the mask is the same for every target.
+    mask_scans: Sequence[StoredScan] = ()
 
     def column(self, name: str) -> pd.Series:
         return self.table[find_column(name, self.table)]
@@ -56,16 +59,18 @@ def _select(source: CohortSource, target: str, where: str | None, id_column: str
     target = find_column(target, table)
     reasons = pd.Series("", index=table.index)
     reasons[interpret(table[target]).isna()] = f"no {target}"
-    if where:
-        reasons[~_passes(table, where)] = "does not pass --where"
+    passes = _passes(table, where) if where else np.ones(len(table), bool)
+    reasons[~passes] = "does not pass --where"
     kept = table[reasons == ""].sort_values("subject", kind="stable")
     if kept.empty:
         raise VoxelgramError(f"No row has a {target}{f' and passes {where!r}' if where else ''}.")
     left_out = dict(zip(table["subject"][reasons != ""], reasons[reasons != ""], strict=True))
+    mask_scans = []
     if origin:
+        mask_scans = [origin.scans[i] for i in table.index[passes]]
         origin = replace(origin, scans=tuple(origin.scans[i] for i in kept.index))
     left_out = {**cohort.attrs.get("left_out", {}), **left_out}
-    return Sample(kept.reset_index(drop=True), len(kept), origin, left_out)
+    return Sample(kept.reset_index(drop=True), len(kept), origin, left_out, mask_scans)
 
 
 def _passes(table: pd.DataFrame, where: str) -> pd.Series:
@@ -106,7 +111,7 @@ def _joined(training: Sample, holdout: Sample) -> Sample:
     left_out = {
         k: why for k, why in (holdout.left_out | training.left_out).items() if k not in used
     }
-    return Sample(table, len(training.table), origin, left_out)
+    return Sample(table, len(training.table), origin, left_out, training.mask_scans)
 
 
 def fingerprint(sample: Sample) -> str:

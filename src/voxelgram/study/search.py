@@ -10,13 +10,12 @@ from dask.delayed import Delayed
 from sklearn.base import BaseEstimator
 
 from voxelgram.cluster import Cluster
-from voxelgram.learn.svm import winners
+from voxelgram.learn.svm import TOLERANCE, winners
 from voxelgram.study.folds import Folds, deal
 from voxelgram.study.labels import Task
 from voxelgram.study.methods import Evidence, Model, Setting
 
 INNER_FOLDS = 3
-TOLERANCE = 1e-3  # libsvm's default
 
 
 class InnerFit(BaseEstimator):
@@ -46,14 +45,15 @@ def tune(
     models: Sequence[Model],
     tasks: Sequence[Task],
     folds: Folds,
+    batch: range,
     evidence: Delayed,
     seed: int,
     cluster: Cluster,
 ) -> dict[Model, list[list[Setting]]]:
     """Each model's most accurate setting, by fold and task, from the training rows alone."""
-    best = {model: np.zeros((len(folds), len(tasks)), int) for model in models}
+    best = {model: np.zeros((len(batch), len(tasks)), int) for model in models}
     if open_models := [model for model in models if len(model.settings) > 1]:
-        counts = _search(open_models, tasks, folds, evidence, seed, cluster)
+        counts = _search(open_models, tasks, folds, batch, evidence, seed, cluster)
         best.update(zip(open_models, counts.argmax(axis=-1), strict=True))
     return {m: [[m.settings[i] for i in row] for row in chosen] for m, chosen in best.items()}
 
@@ -62,6 +62,7 @@ def _search(
     models: Sequence[Model],
     tasks: Sequence[Task],
     folds: Folds,
+    batch: range,
     evidence: Delayed,
     seed: int,
     cluster: Cluster,
@@ -71,15 +72,15 @@ def _search(
 
     rows: list[np.ndarray] = []
     splits, outer = [], []
-    for fold in range(len(folds)):
+    for fold in batch:
         train = folds.train(fold)
         inner = deal(folds.units[train], tasks[-1].codes[train], INNER_FOLDS, seed)
         positions = sum(map(len, rows)) + np.arange(len(train))
         for part in np.unique(inner) if inner.any() else []:
             splits.append((positions[inner != part], positions[inner == part]))
-            outer.append(fold)
+            outer.append(batch.index(fold))
         rows.append(np.column_stack([np.full(len(train), fold), train]))
-    counts = np.zeros((len(models), len(folds), len(tasks), max(len(m.settings) for m in models)))
+    counts = np.zeros((len(models), len(batch), len(tasks), max(len(m.settings) for m in models)))
     if not splits:  # each training fold is a single group, so there is nothing to tune on
         return counts
 

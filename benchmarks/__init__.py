@@ -1,0 +1,1 @@
+"""Speed and memory beside the best alternatives. Run `python -m benchmarks --help`."""
