@@ -27,7 +27,7 @@ def test_every_c_on_the_path_matches_libsvm(features, classes, seed):
         np.testing.assert_array_equal(winners(scores), svc.predict(kernel))
         if classes == 2:
             scores, expected = scores[:, 1], (expected > 0) + expected / (3 * (abs(expected) + 1))
-        np.testing.assert_allclose(scores, expected, atol=1e-3)
+        np.testing.assert_allclose(scores, expected, atol=2e-3)
 
 
 @pytest.mark.parametrize(("C", "epsilon"), [(0.1, 0.1), (1, 0.5), (20, 0.01), (1, 9)])

@@ -113,6 +113,14 @@ def _tolls(weight: float, low: float, high: float, epsilon: float) -> tuple[floa
     return up, down
 
 
+@njit(cache=True, nogil=True, fastmath={"reassoc"})
+def _mean_square(values: np.ndarray) -> float:
+    total = 0.0
+    for i in range(len(values)):
+        total += np.float64(values[i]) ** 2
+    return total / len(values)
+
+
 @njit(cache=True, nogil=True, error_model="numpy")
 def _solve(
     kernel: np.ndarray,
@@ -129,6 +137,9 @@ def _solve(
     for k in range(n):
         up[k], down[k] = _tolls(weights[k], low[k], high[k], epsilon)
         diagonal[k] = kernel[k, k]
+    # Each residual carries the kernel's rounding times the weights. Chasing less never ends.
+    rounding = 4e-7 * np.sqrt(_mean_square(kernel.ravel()))
+    squares = n * _mean_square(weights)
     i, j, step, least = 0, 0, 0.0, np.float32(1e-12)
     for _ in range(MAX_STEPS):
         raised, lowered, best = kernel[i], kernel[j], -(2**63)
@@ -145,7 +156,7 @@ def _solve(
             widest = max(widest, _key(gap, k))
             best = max(best, _key(short * abs(short) / curvature, k))
         bottom = residuals[widest & POSITION] + down[widest & POSITION]
-        if not top - bottom >= tolerance:
+        if not top - bottom >= max(tolerance, rounding * np.sqrt(abs(squares))):
             return (top + bottom) / 2
         j = best & POSITION
         bend = max(np.float64(own) + diagonal[j] - 2.0 * raised[j], 1e-12)
@@ -153,6 +164,7 @@ def _solve(
         ceiling, floor = 0.0 if weights[i] < 0 else high[i], 0.0 if weights[j] > 0 else low[j]
         room_i, room_j = ceiling - weights[i], weights[j] - floor
         step = min((top - residuals[j] - down[j]) / bend, room_i, room_j)
+        squares += 2 * step * (weights[i] - weights[j] + step)
         weights[i] = ceiling if step == room_i else weights[i] + step
         weights[j] = floor if step == room_j else weights[j] - step
         for k in (i, j):

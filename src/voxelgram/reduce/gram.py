@@ -12,15 +12,15 @@ from dask.delayed import Delayed
 from voxelgram.cluster import Resources, one_blas_thread
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.reduce.graphs import batches, boxes, constant, even_slices, tree_sum
-from voxelgram.reduce.products import View, Views, add_products
+from voxelgram.reduce.products import ProductSum, View, Views
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.signal.space import Box
 from voxelgram.signal.waves import Waves
 
 Matrices = dict[View, np.ndarray]
 
-VOXELS_PER_PRODUCT = 256  # few enough for float32 sums to stay accurate
-LARGEST_BLOCK = 2048
+VOXELS_PER_PRODUCT = 128  # few enough for float32 sums to stay accurate
+BLOCK_VOXELS = (384, 2048)
 TASK_BYTES = 2**31
 
 
@@ -59,7 +59,7 @@ def grams(
     tiles = even_slices(n, most)
     at_once = n if len(tiles) == 1 else 2 * most
     # Below the caps, blocks do not depend on the machine, and so neither does the rounding.
-    wanted = np.clip(pipeline.mask.sum() // 16, VOXELS_PER_PRODUCT, LARGEST_BLOCK)
+    wanted = np.clip(pipeline.mask.sum() // 16, *BLOCK_VOXELS)
     wanted *= 64 if pipeline.space.smooth_fwhm else 1
     blocks = boxes(pipeline.mask, int(max(1, min(wanted, share / (at_once * held)))))
     wide = VOXELS_PER_PRODUCT * (1 if pipeline.time else 64)
@@ -67,9 +67,10 @@ def grams(
 
     pairs = list(itertools.combinations_with_replacement(tiles, 2))
     work = at_once * held * pipeline.mask.sum()
-    count = math.ceil(max(4 * resources.threads / len(pairs), work / TASK_BYTES))
+    count = math.ceil(max(2 * resources.threads / len(pairs), work / TASK_BYTES))
+    sizes = [np.count_nonzero(pipeline.mask[box]) for box in blocks]
     job = constant(_Job(pipeline, views, [scans[i] for i in order], order, part))
-    task, runs = dask.delayed(gram_blocks), [constant(run) for run in batches(blocks, count)]
+    task, runs = dask.delayed(gram_blocks), [constant(run) for run in batches(blocks, count, sizes)]
     steps = [[task(job, statistics, rows, columns, run) for run in runs] for rows, columns in pairs]
     result = dask.delayed(assemble_grams)(
         job, pairs, [tree_sum(parts) for parts in steps], as_distances
@@ -93,21 +94,21 @@ def gram_blocks(
     job: _Job, statistics: np.ndarray, rows: slice, columns: slice, blocks: Sequence[Box]
 ) -> np.ndarray:
     totals = np.zeros((len(job.views.keys), rows.stop - rows.start, columns.stop - columns.start))
+    sums = [ProductSum(total) for total in totals]
+    tiles, statistics = [rows] if rows == columns else [rows, columns], statistics[job.order]
     for box in blocks:
-        _add_block(
-            totals, job, statistics[job.order], [rows] if rows == columns else [rows, columns], box
-        )
+        sides = [_read(job.pipeline, job.scans[tile], statistics[tile], box) for tile in tiles]
+        for part in even_slices(sides[0][0].level.shape[1], job.part):
+            _add_part(sums, job.views, [[group.voxels(part) for group in side] for side in sides])
+        del sides  # before the next block is read
+    for own in sums:
+        own.flush()
     return totals
 
 
-def _add_block(
-    totals: np.ndarray, job: _Job, statistics: np.ndarray, tiles: Sequence[slice], box: Box
-) -> None:
-    sides = [_read(job.pipeline, job.scans[tile], statistics[tile], box) for tile in tiles]
-    for part in even_slices(sides[0][0].level.shape[1], job.part):
-        seen = [job.views.of([group.voxels(part) for group in side]) for side in sides]
-        for total, *pair in zip(totals, *seen, strict=True):
-            add_products(total, pair[0], pair[-1])
+def _add_part(sums: list[ProductSum], views: Views, sides: list[list[Waves]]) -> None:
+    for own, *seen in zip(sums, *map(views.of, sides), strict=True):
+        own.add(seen)
 
 
 def _read(

@@ -44,9 +44,13 @@ def even_slices(size: int, most: float) -> list[slice]:
     return [slice(int(a), int(b)) for a, b in pairwise(edges)]
 
 
-def batches(items: Sequence[T], count: int) -> list[Sequence[T]]:
-    """Up to `count` nearly equal runs of `items`."""
-    edges = np.linspace(0, len(items), min(count, len(items)) + 1).round().astype(int)
+def batches(
+    items: Sequence[T], count: int, sizes: Sequence[float] | None = None
+) -> list[Sequence[T]]:
+    """Up to `count` runs of `items`, of nearly equal size."""
+    weights = np.ones(len(items)) if sizes is None else np.array(sizes)
+    batch = (np.cumsum(weights) - weights / 2) * count // weights.sum()
+    edges = [0, *(np.flatnonzero(np.diff(batch)) + 1), len(items)]
     return [items[a:b] for a, b in pairwise(edges)]
 
 

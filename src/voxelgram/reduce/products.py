@@ -9,6 +9,8 @@ import numpy as np
 from voxelgram.reduce.survey import SERIES
 from voxelgram.signal.waves import Frame, Waves, spectra, spectrum_frame
 
+LEVELS_PER_PRODUCT = 384  # fewer, and adding to the total costs more than multiplying
+
 View = tuple[str, int | None]  # a domain, and which projection of it if not the whole
 
 
@@ -63,11 +65,28 @@ def _rows(groups: Sequence[Waves]) -> list[slice]:
     return [slice(end - len(group.level), end) for group, end in zip(groups, ends, strict=True)]
 
 
-def add_products(total: np.ndarray, left: list[Waves], right: list[Waves]) -> None:
-    """Add to `total` the inner products of the `left` scans with the `right`."""
+class ProductSum:
+    """Adds to `total` the inner products of one tile's scans with another's, or with its own."""
+
+    def __init__(self, total: np.ndarray) -> None:
+        self.total = total
+        self._levels: list[list[np.ndarray]] = []
+
+    def add(self, sides: Sequence[list[Waves]]) -> None:
+        _add_rest_products(self.total, sides[0], sides[-1])
+        self._levels.append([np.concatenate([group.level for group in side]) for side in sides])
+        if sum(levels[0].shape[1] for levels in self._levels) >= LEVELS_PER_PRODUCT:
+            self.flush()
+
+    def flush(self) -> None:
+        if self._levels:
+            sides = [np.hstack(parts) for parts in zip(*self._levels, strict=True)]
+            self.total += sides[0] @ sides[-1].T
+            self._levels.clear()
+
+
+def _add_rest_products(total: np.ndarray, left: list[Waves], right: list[Waves]) -> None:
     symmetric = left is right
-    levels = np.concatenate([group.level for group in left])
-    total += levels @ (levels if symmetric else np.concatenate([g.level for g in right])).T
     for i, (a, rows) in enumerate(zip(left, _rows(left), strict=True)):
         for j, (b, columns) in enumerate(zip(right, _rows(right), strict=True)):
             if a.rest.size and not (symmetric and j < i):

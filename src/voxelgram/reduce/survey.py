@@ -1,5 +1,6 @@
 """The pass over whole scans: each one's ZN2 statistics, and the moments that PCA-t merges."""
 
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import lru_cache, reduce
@@ -18,7 +19,7 @@ from voxelgram.signal.timing import frequency_bins
 from voxelgram.signal.waves import Frame, Waves, spectra, spectrum_frame
 
 SERIES, SPECTRA = "series", "spectra"
-SLAB_BYTES = 2**20  # stays in the cache; smoothing takes more, to read its margins less often
+SLAB_BYTES = 2**22  # stays in the cache; smoothing takes more, to read its margins less often
 VOXELS_PER_PRODUCT = 2048  # few enough for float32 sums to stay accurate
 TASK_BYTES = 2**30
 
@@ -115,36 +116,34 @@ def _upper(size: int) -> np.ndarray:
 
 def _survey_scan(pipeline: Pipeline, scan: StoredScan, domains: Sequence[str]) -> np.ndarray:
     """The scan's two statistics, then the upper triangle of its products in each domain."""
-    statistics, means, rest = _read_whole(pipeline, scan)
-    series = Waves(
-        pipeline.normalized(means, rest, statistics)[None], rest[None], pipeline.frame(scan)
-    )
+    statistics, series = _read_whole(pipeline, scan)
     record = [statistics]
     for domain in domains:
-        parts = map(series.voxels, even_slices(len(means), VOXELS_PER_PRODUCT))
+        parts = map(series.voxels, even_slices(series.level.size, VOXELS_PER_PRODUCT))
         seen = (spectra([part]) if domain == SPECTRA else part for part in parts)
         products = reduce(np.add, (_products(waves.level[0], waves.rest[0]) for waves in seen))
         record.append(products[_upper(len(products))])
     return np.concatenate(record)
 
 
-def _read_whole(pipeline: Pipeline, scan: StoredScan) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """The statistics of the whole volume, and the means and `rest` inside the mask."""
-    space, mask = pipeline.space, pipeline.mask
-    plane_bytes = 4 * np.prod(scan.shape[1:]) * space.average
-    planes = SLAB_BYTES * (64 if space.smooth_fwhm else 1) / plane_bytes
-    means, variances = np.empty((2, len(mask), mask[0].size))
-    kept = np.empty((np.count_nonzero(mask), pipeline.frame(scan).basis.shape[1]), np.float32)
-    start = 0
-    for xs in even_slices(len(mask), planes):
-        means[xs].flat, rest = pipeline.series(scan, (xs, space.whole[1]), None)
-        variances[xs].flat, inside = pipeline.variances(rest), np.flatnonzero(mask[xs])
-        rest.take(inside, axis=0, out=kept[start : start + len(inside)], mode="clip")
-        start += len(inside)
-    inner_means = means.ravel()[mask.ravel()]
+def _read_whole(pipeline: Pipeline, scan: StoredScan) -> tuple[np.ndarray, Waves]:
+    """The statistics of the whole volume, and the normalised series inside the mask."""
+    space, inside, frame = pipeline.space, pipeline.mask.ravel(), pipeline.frame(scan)
+    plane_bytes = 4 * math.prod(scan.shape[1:]) * space.average
+    planes = SLAB_BYTES * (16 if space.smooth_fwhm else 1) / plane_bytes
+    before = np.cumsum([0, *map(np.count_nonzero, pipeline.mask)])
+    rest = np.empty((before[-1], frame.basis.shape[1]), np.float32)
+    slabs = [
+        pipeline.series(scan, (xs, space.whole[1]), rest[before[xs.start] : before[xs.stop]], True)
+        for xs in even_slices(len(pipeline.mask), planes)
+    ]
+    means, variances = np.hstack(slabs)
+    statistics = np.array(scan_statistics(means, variances))
+    means, variances = means[inside], variances[inside]
     if pipeline.normalize == "psc":
-        require_baseline(scan.name, inner_means, variances.ravel()[mask.ravel()])
-    return np.array(scan_statistics(means, variances)), inner_means, kept
+        require_baseline(scan.name, means, variances)
+    level = pipeline.normalized(means[None], variances[None], rest[None], statistics[None])
+    return statistics, Waves(level, rest[None], frame)
 
 
 def _products(level: np.ndarray, rest: np.ndarray) -> np.ndarray:

@@ -9,10 +9,11 @@ import numpy as np
 
 from voxelgram.cache import key_of
 from voxelgram.cohort.scan import StoredScan
+from voxelgram.signal.clock import Clock, clock
 from voxelgram.signal.intensity import reciprocal, voxel_scale
 from voxelgram.signal.space import Box, Resampling
 from voxelgram.signal.timing import TimeGrid
-from voxelgram.signal.waves import Clock, Frame, Waves, clock, spectrum_frame
+from voxelgram.signal.waves import Frame, Waves, spectrum_frame
 
 MOST_FRAMES = 6  # every pair of frames costs a product, so rare TRs go onto the common grid
 
@@ -62,47 +63,43 @@ class Pipeline:
         )
 
     def series(
-        self, scan: StoredScan, box: Box, voxels: np.ndarray | None, out: np.ndarray | None = None
+        self, scan: StoredScan, box: Box, rest: np.ndarray, everywhere: bool = False
     ) -> tuple[np.ndarray, np.ndarray]:
-        """The mean and `rest`, before normalisation, of all of a box or of its chosen `voxels`."""
-        timing = self.clock(scan)
-        raw = scan.read(*self.space.source_box(box))[..., : len(timing.mean_weights)]
-        if voxels is not None and self.space.is_identity:
-            raw, voxels = raw[voxels], None
-        # Taking the first sample away is exact, and leaves constant voxels exactly zero.
-        first = raw[..., 0].astype(float)
-        offsets: np.ndarray = np.empty(raw.shape, np.float32)
-        exact = np.result_type(raw, np.float32)
-        np.subtract(raw, raw[..., :1], out=offsets, dtype=exact, casting="same_kind")
-        first, offsets = self.space.apply(first, box), self.space.apply(offsets, box)
-        if voxels is not None:
-            first, offsets = first[voxels], offsets[voxels]
-        offsets = offsets.reshape(-1, offsets.shape[-1])
-        drift = offsets @ timing.mean_weights
-        if timing.to_rest is None:
-            rest = np.subtract(offsets, drift[:, None], out=out)
-        else:
-            rest = np.matmul(offsets, timing.to_rest, out=out)
-        if scan.slope[0] != 1:
-            rest *= np.float32(scan.slope[0])
-        return (first.ravel() + drift) * scan.slope[0] + scan.intercept[0], rest
+        """Fill `rest` for the box's voxels in the mask, and return their means and variances.
 
-    def variances(self, rest: np.ndarray) -> np.ndarray:
-        assert self.time
-        return np.einsum("vt,vt->v", rest, rest) / len(self.time.times)
+        With `everywhere`, the means and variances are those of all its voxels.
+        """
+        timing, inside = self.clock(scan), self.mask[box].ravel()
+        samples, base = scan.read(*self.space.source_box(box)), None
+        if not (self.space.is_identity and np.can_cast(samples.dtype, np.float32)):
+            # Only the small offsets from the first volume may be rounded to float32.
+            samples = samples[..., : len(timing.mean_weights)]
+            base = self.space.apply(samples[..., 0].astype(float), box).ravel()
+            exact = np.result_type(samples, np.float32)
+            offsets = np.subtract(samples, samples[..., :1], dtype=exact)
+            samples = self.space.apply(offsets.astype(np.float32, copy=False), box)
+        rows = np.ascontiguousarray(samples).reshape(len(inside), -1)
+        chosen = slice(None) if everywhere else inside
+        means, squares = timing.split(rows, inside, everywhere, rest)[:, chosen]
+        if base is not None:
+            means += base[chosen]
+        slope = scan.slope[0]
+        if slope != 1:
+            rest *= np.float32(slope)
+        return means * slope + scan.intercept[0], squares * (slope**2 / len(timing.frame.axis))
 
-    def normalized(self, means: np.ndarray, rest: np.ndarray, statistics: np.ndarray) -> np.ndarray:
-        """Normalise `rest` in place, and return the `level` that goes with it."""
+    def normalized(
+        self, means: np.ndarray, variances: np.ndarray, rest: np.ndarray, statistics: np.ndarray
+    ) -> np.ndarray:
+        """Normalise the `rest` of scans in place, and return the `level` that goes with it."""
         assert self.time
         if self.normalize == "zn2":
-            scale = reciprocal(statistics[1])
-            rest *= scale.astype(np.float32)
-            means = (means - statistics[0]) * scale
+            scale = reciprocal(statistics[:, 1:])
+            means = (means - statistics[:, :1]) * scale
         elif self.normalize != "none":
-            rest *= voxel_scale(self.normalize, means, self.variances(rest))[:, None].astype(
-                np.float32
-            )
-            means = np.zeros_like(means)
+            scale, means = voxel_scale(self.normalize, means, variances), np.zeros_like(means)
+        if self.normalize != "none":
+            rest *= scale[..., None].astype(np.float32)
         return means * len(self.time.times) ** 0.5
 
     def waves(self, scans: Sequence[StoredScan], statistics: np.ndarray, box: Box) -> Waves:
@@ -111,8 +108,8 @@ class Pipeline:
         if not self.time:
             level = np.stack([self.maps(scan, box, float).ravel() for scan in scans])
             return Waves(level, np.empty((*level.shape, 0), np.float32), frame)
-        level = np.empty((len(scans), np.count_nonzero(inside)))
-        rest = np.empty((*level.shape, frame.basis.shape[1]), np.float32)
+        means, variances = np.empty((2, len(scans), np.count_nonzero(inside)))
+        rest = np.empty((*means.shape, frame.basis.shape[1]), np.float32)
         for i, scan in enumerate(scans):
-            level[i] = self.normalized(*self.series(scan, box, inside, rest[i]), statistics[i])
-        return Waves(level, rest, frame)
+            means[i], variances[i] = self.series(scan, box, rest[i])
+        return Waves(self.normalized(means, variances, rest, statistics), rest, frame)

@@ -11,10 +11,11 @@ from functools import cached_property, lru_cache
 
 import numpy as np
 import scipy.fft
+from numba import njit
 
-from voxelgram.signal.timing import TimeGrid, frequency_bins
+from voxelgram.signal.timing import frequency_bins
 
-ROWS_IN_CACHE = 512
+ROWS_IN_CACHE = 384
 FFT_BEATS_MATRIX = 300  # coordinates
 
 
@@ -40,15 +41,6 @@ class Waves:
         return Waves(self.level[:, part], self.rest[:, part], self.frame)
 
 
-@dataclass(frozen=True)
-class Clock:
-    """How samples at one TR, less the first of them, become a mean and a `rest`."""
-
-    mean_weights: np.ndarray
-    to_rest: np.ndarray | None  # None where the samples already lie on the grid
-    frame: Frame
-
-
 @lru_cache(maxsize=16)
 def grid_frame(points: int) -> Frame:
     return Frame(np.full(points, points**-0.5), np.eye(points))
@@ -59,20 +51,6 @@ def spectrum_frame(bins: int) -> Frame:
     return Frame(np.eye(bins)[0], np.eye(bins)[:, 1:])
 
 
-@lru_cache(maxsize=64)
-def clock(time: TimeGrid, tr: float, own_frame: bool) -> Clock:
-    interpolation = time.interpolation(tr)
-    weights = interpolation.mean(axis=0)
-    points, samples = interpolation.shape
-    frame, to_rest = grid_frame(points), interpolation - weights
-    if tr == time.period and samples == points:
-        return Clock(weights.astype(np.float32), None, frame)
-    if own_frame and samples < points:
-        basis, to_rest = np.linalg.qr(to_rest[:, 1:])  # the first sample is always zero
-        frame, to_rest = Frame(frame.axis, basis), np.pad(to_rest, ((0, 0), (1, 0)))
-    return Clock(weights.astype(np.float32), np.ascontiguousarray(to_rest.T, np.float32), frame)
-
-
 def spectra(groups: Sequence[Waves]) -> Waves:
     """FFT magnitudes of every group's series, together."""
     points = len(groups[0].frame.axis)
@@ -80,14 +58,21 @@ def spectra(groups: Sequence[Waves]) -> Waves:
     above_dc = frequency_bins(points) - 1
     magnitudes = np.empty((*level.shape, above_dc), np.float32)
     scans = ((scan, group.frame) for group in groups for scan in group.rest)
+    parts = np.empty((ROWS_IN_CACHE, 2 * above_dc), np.float32)
     for (scan, frame), out in zip(scans, magnitudes, strict=True):
         for start in range(0, len(scan), ROWS_IN_CACHE):
-            rows = slice(start, start + ROWS_IN_CACHE)
-            if scan.shape[1] == points > FFT_BEATS_MATRIX:
-                np.abs(scipy.fft.rfft(scan[rows])[:, 1 : above_dc + 1], out=out[rows])
+            rest, own = scan[start : start + ROWS_IN_CACHE], out[start : start + ROWS_IN_CACHE]
+            if rest.shape[1] == points > FFT_BEATS_MATRIX:
+                np.abs(scipy.fft.rfft(rest)[:, 1 : above_dc + 1], out=own)
             else:
-                squares = scan[rows] @ frame.fourier
-                squares *= squares
-                np.add(squares[:, :above_dc], squares[:, above_dc:], out=out[rows])
-                np.sqrt(out[rows], out=out[rows])
+                _magnitudes(np.matmul(rest, frame.fourier, out=parts[: len(rest)]), own)
     return Waves(level, magnitudes, spectrum_frame(above_dc + 1))
+
+
+@njit(cache=True, nogil=True, fastmath=True)
+def _magnitudes(parts: np.ndarray, out: np.ndarray) -> None:
+    bins = out.shape[1]
+    for row in range(len(out)):
+        real, imaginary = parts[row, :bins], parts[row, bins:]
+        for k in range(bins):
+            out[row, k] = np.sqrt(real[k] * real[k] + imaginary[k] * imaginary[k])

@@ -47,7 +47,7 @@ PRESETS = {
         "C": 1.0,
     }
 }
-FINAL_TOLERANCE = 1e-5
+FINAL_TOLERANCE = 1e-4  # tighter than the search's, so that rounding seldom moves a prediction
 
 
 def classify(
