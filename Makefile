@@ -1,13 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test lint
+.PHONY: demo test test-cluster lint
 
 demo: .venv/installed
 	$(BIN)/voxelgram demo
 
 test: .venv/installed
-	$(BIN)/pytest
+	$(BIN)/pytest -m "not cluster"
+
+test-cluster: .venv/installed
+	$(BIN)/pytest -m cluster
 
 lint: .venv/installed
 	$(BIN)/ruff check .

@@ -17,6 +17,7 @@ COMPARISONS = {
     "many_subjects": "scale",
     "protocol": "wang",
     "solver": "rvr",
+    "kills": "kills",
 }
 
 

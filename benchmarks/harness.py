@@ -11,6 +11,7 @@ from dataclasses import dataclass
 from typing import Any
 
 import psutil
+from joblib.externals.loky import get_reusable_executor
 
 
 @dataclass(frozen=True)
@@ -41,7 +42,9 @@ def _timed(function: Callable, args: tuple, load: Callable | None, cache: str) -
     os.environ["VOXELGRAM_CACHE"] = cache
     args = load(*args) if load else args
     start = time.perf_counter()
-    return function(*args), time.perf_counter() - start
+    result, seconds = function(*args), time.perf_counter() - start
+    get_reusable_executor().shutdown()  # joblib's idle workers would hold this process open
+    return result, seconds
 
 
 def report(work: str, ours: float, theirs: float, against: str, note: str = "") -> None:

@@ -7,7 +7,7 @@ from benchmarks.cohorts import paper_mask
 from voxelgram import classify, gram, ingest, open_cohort, regress
 from voxelgram.cluster import connect
 from voxelgram.reduce.survey import SERIES
-from voxelgram.signal import apply_mask, normalize, resample
+from voxelgram.signal import apply_mask, resample
 from voxelgram.study.folds import Folds
 from voxelgram.study.imaging import SignalOptions, plan_pipeline
 from voxelgram.study.sample import draw_sample
@@ -22,7 +22,7 @@ def study(store, options):
 
 
 def series_gram(store):
-    series = normalize(resample(open_cohort(store)["bold"], duration=185))
+    series = resample(open_cohort(store)["bold"], duration=185)
     return gram(apply_mask(series, paper_mask())).values
 
 

@@ -144,7 +144,9 @@ def gram_with_dask(path):
 
 def gram(scratch):
     store, path = fmri_store(scratch), str(scratch / "upsampled.zarr")
-    rows = load_series(store, None)[0].reshape(668, -1)
+    scans, trs, _ = in_memory(store)
+    weights = map(by_hand.interpolation, trs)
+    rows = np.stack([(x[paper_mask().ravel(), : len(w)] @ w).ravel() for x, w in zip(scans, weights, strict=True)])
     da.from_array(rows, chunks=(-1, "auto"), name=False).to_zarr(path)
     exact = sum(
         part @ part.T for part in (p.astype(float) for p in np.array_split(rows, 50, axis=1))

@@ -2,10 +2,12 @@ import os
 from pathlib import Path
 
 import pytest
+from cluster_support import CLASSIFY, REGRESS
 from distributed import Client
 from hypothesis import settings
 
 import voxelgram as vg
+from voxelgram.cli import main
 from voxelgram.cohort.scan import StoredScan
 
 os.environ["VOXELGRAM_CACHE"] = "none"
@@ -61,3 +63,13 @@ def voxels_read(monkeypatch):
 
     monkeypatch.setattr(StoredScan, "read_raw", counted)
     return counts
+
+
+@pytest.fixture(scope="session")
+def undisturbed(cohort, tmp_path_factory):
+    """A folder with a store of `maps`, and the results of `classify` and `regress`."""
+    folder = tmp_path_factory.mktemp("undisturbed")
+    vg.simulate_atrophy(folder / "maps", subjects=40, shape=(16, 18, 16), store=True, quiet=True)
+    assert main(["classify", cohort.store, *CLASSIFY, f"--out={folder}/classify"]) == 0
+    assert main(["regress", f"{folder}/maps", *REGRESS, f"--out={folder}/regress"]) == 0
+    return folder

@@ -1,6 +1,5 @@
 from . import signal as signal
 from .cohort.dataset import open_cohort as open_cohort
-from .cohort.info import info as info
 from .cohort.ingest import ingest as ingest
 from .demonstration import demo as demo
 from .errors import VoxelgramError as VoxelgramError
@@ -9,6 +8,7 @@ from .learn.kernels import pca_scores as pca_scores
 from .learn.pca import TemporalPCA as TemporalPCA
 from .learn.regions import RegionalFeatures as RegionalFeatures
 from .learn.rvr import RVR as RVR
+from .overview import info as info
 from .reduce.lazy import gram as gram
 from .simulate.atrophy import simulate_atrophy as simulate_atrophy
 from .simulate.fmri import simulate_fmri as simulate_fmri

@@ -3,7 +3,8 @@
 import hashlib
 import io
 import os
-from collections.abc import Iterator
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
@@ -16,21 +17,20 @@ from platformdirs import user_cache_dir
 from voxelgram.files import write_whole
 
 MOST_BYTES = 5 * 2**30
+WORTH_SAVING = 20e6  # bytes of result for each second of work, at most
 SUFFIX = ".voxelgram"
 
 
 @cache
-def _code() -> bytes:
-    """No result outlives the code that made it."""
+def source_hash() -> str:
+    """Tells versions of voxelgram apart, released or not, so no result outlives its code."""
     sources = sorted(Path(__file__).parent.rglob("*.py"))
-    return hashlib.sha256(
-        b"".join(map(Path.read_bytes, sources)) + np.__version__.encode()
-    ).digest()
+    return hashlib.sha256(b"".join(map(Path.read_bytes, sources))).hexdigest()
 
 
 def key_of(*parts: object) -> str:
     """Of arrays, and of values whose `repr` is complete."""
-    digest = hashlib.sha256(_code())
+    digest = hashlib.sha256(f"{source_hash()} {np.__version__}".encode())
     for part in parts:
         if isinstance(part, np.ndarray):
             digest.update(part.tobytes())
@@ -51,43 +51,61 @@ class Cache:
         return cls(None if place == "none" else Path(place).expanduser().absolute())
 
     def get(self, key: str) -> np.ndarray | None:
-        if self.folder:
-            with suppress(OSError), (self.folder / f"{key}{SUFFIX}").open("rb") as file:
-                checksum, data = file.read(4), file.read()
-                if data and checksum == _checksum(data):
-                    os.utime(file.name)
-                    return np.load(io.BytesIO(data))
-        return None
+        arrays = self._read(key)
+        return arrays[0] if arrays else None
 
-    def put(self, key: str, array: np.ndarray) -> None:
-        if self.folder and array.nbytes < MOST_BYTES / 4:
+    def put(self, key: str, *arrays: np.ndarray) -> None:
+        if self.folder and sum(array.nbytes for array in arrays) < MOST_BYTES / 4:
             buffer = io.BytesIO()
-            np.save(buffer, array, allow_pickle=False)
+            for array in arrays:
+                np.save(buffer, array, allow_pickle=False)
             data = buffer.getvalue()
             with suppress(OSError):
                 self.folder.mkdir(0o700, parents=True, exist_ok=True)  # it describes patients
                 write_whole(self.folder / f"{key}{SUFFIX}", _checksum(data), data)
 
+    def resumable(self, key: str, compute: Callable[[], list[np.ndarray]]) -> list[np.ndarray]:
+        """A part of a pass, saved if it took much longer than saving does."""
+        if arrays := self._read(key):
+            return arrays
+        start, arrays = time.monotonic(), compute()
+        if sum(array.nbytes for array in arrays) < WORTH_SAVING * (time.monotonic() - start):
+            self.put(key, *arrays)
+        return arrays
+
     def keys(self, prefix: str = "") -> Iterator[str]:
-        return (
-            (path.stem for path in self.folder.glob(f"{prefix}*{SUFFIX}"))
-            if self.folder
-            else iter(())
-        )
+        return (path.stem for path in self._paths(prefix))
+
+    def discard(self, prefix: str) -> None:
+        with suppress(OSError):  # another study may be deleting too
+            for path in self._paths(prefix):
+                path.unlink()
 
     def trim(self) -> None:
         """Drop the entries used longest ago."""
-        with suppress(OSError):  # another study may be trimming too
-            files = (
-                [(path.stat(), path) for path in self.folder.glob(f"*{SUFFIX}")]
-                if self.folder
-                else []
-            )
-            kept = 0
+        with suppress(OSError):
+            files, kept = [(path.stat(), path) for path in self._paths("")], 0
             for stat, path in sorted(files, key=lambda file: -file[0].st_mtime):
                 kept += stat.st_size
                 if kept > MOST_BYTES:
                     path.unlink()
+
+    def _paths(self, prefix: str) -> list[Path]:
+        return list(self.folder.glob(f"{prefix}*{SUFFIX}")) if self.folder else []
+
+    def _read(self, key: str) -> list[np.ndarray]:
+        arrays = []
+        if self.folder:
+            with suppress(OSError), (self.folder / f"{key}{SUFFIX}").open("rb") as file:
+                checksum, data = file.read(4), file.read()
+                buffer, intact = io.BytesIO(data), checksum == _checksum(data)
+                while intact and buffer.tell() < len(data):
+                    arrays.append(np.load(buffer))
+                os.utime(file.name)
+        return arrays
+
+
+NO_CACHE = Cache()
 
 
 def _checksum(data: bytes) -> bytes:

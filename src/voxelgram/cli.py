@@ -1,6 +1,7 @@
 """The command line. Each command passes the options it was given to the function of its name."""
 
 import argparse
+import signal
 import sys
 import warnings
 from collections.abc import Sequence
@@ -13,12 +14,14 @@ from voxelgram.errors import VoxelgramError
 def main(argv: Sequence[str] | None = None) -> int:
     options = vars(_parser().parse_args(argv))
     command, debug = options.pop("command"), options.pop("debug", False)
+    # A queue ends a job with SIGTERM, which must cancel our own jobs as Ctrl-C does.
+    previous = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         with warnings.catch_warnings():
             warnings.showwarning = lambda text, *_, **__: print(f"warning: {text}", file=sys.stderr)
             print(_run(command, options))
     except KeyboardInterrupt:
-        print("Interrupted.", file=sys.stderr)
+        print("Interrupted. The same command resumes.", file=sys.stderr)
         return 130
     except Exception as error:
         if debug:
@@ -27,6 +30,8 @@ def main(argv: Sequence[str] | None = None) -> int:
         message = str(error) if expected else f"{error!r}. Add --debug for the traceback."
         print(f"error: {message}", file=sys.stderr)
         return 1
+    finally:
+        signal.signal(signal.SIGTERM, previous)
     return 0
 
 
@@ -138,6 +143,7 @@ def _parser() -> argparse.ArgumentParser:
             "--memory", metavar="SIZE", help="for all of them together; default: half the machine's"
         )
         add("--scheduler", metavar="ADDRESS", help="a running Dask scheduler")
+        add("--cluster", metavar="FILE.yaml", help="workers from a SLURM, PBS, SGE or LSF queue")
         if command in (classify, regress):
             add("--cache", metavar="DIR|none", help="where summaries of the scans are kept")
         add("--quiet", action="store_true", help="no progress bars or notes")

@@ -1,6 +1,6 @@
 """The error that users are meant to read."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 
 class VoxelgramError(ValueError):
@@ -12,3 +12,11 @@ def listing(items: Iterable[object], most: int = 8, separator: str = ", ") -> st
     texts = [str(item) for item in items]
     rest = [f"and {len(texts) - most} more"] if len(texts) > most else []
     return separator.join(texts[:most] + rest)
+
+
+def grouped(reasons: Mapping[str, str]) -> dict[str, list[str]]:
+    """From each name's reason to each reason's names."""
+    names: dict[str, list[str]] = {}
+    for name, reason in reasons.items():
+        names.setdefault(reason, []).append(name)
+    return names

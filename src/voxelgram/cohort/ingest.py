@@ -18,6 +18,7 @@ from voxelgram.cohort.find import ScanFiles, find_scans
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.images import Header, SidecarListings, read_header, repetition_time
+from voxelgram.cohort.location import local
 from voxelgram.cohort.manifest import Entry, Manifest
 from voxelgram.cohort.scan import RawScan
 from voxelgram.cohort.table import Table, TableSource, read_table
@@ -53,7 +54,7 @@ def ingest(
     select
         BIDS entities that choose among files, such as `{"task": "rest"}`.
     """
-    out = Path(out).expanduser().absolute()
+    out = local(out)
     console = open_console(where_to_run.get("quiet", False))
     existing_manifest(out)  # refuses a folder that holds something else, before anything is made
     rows = None if table is None else read_table(table, id_column)

@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.location import absolute, open_file
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.cohort.table import Table
 from voxelgram.errors import VoxelgramError
@@ -54,10 +55,11 @@ class Manifest:
 
     @classmethod
     def load(cls, store: str | Path) -> "Manifest":
-        store = str(Path(store).expanduser().absolute())
+        store = absolute(store)
         try:
-            fields = json.loads(Path(store, "zarr.json").read_bytes())["attributes"]["voxelgram"]
-        except (FileNotFoundError, NotADirectoryError, KeyError, ValueError):
+            with open_file(store, "zarr.json") as file:
+                fields = json.load(file)["attributes"]["voxelgram"]
+        except (FileNotFoundError, NotADirectoryError, KeyError, json.JSONDecodeError):
             raise VoxelgramError(f"{store} is not a store made by `voxelgram ingest`.") from None
         if fields["format"] > FORMAT_VERSION:
             raise VoxelgramError(

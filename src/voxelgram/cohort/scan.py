@@ -1,13 +1,14 @@
 """A scan in the store: how it is written, and how any box of it is read back."""
 
 import hashlib
-from collections.abc import Sequence
+import math
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
 from voxelgram.cohort import shard
+from voxelgram.cohort.location import open_file, require_visible
 from voxelgram.errors import VoxelgramError
 from voxelgram.files import write_whole
 
@@ -38,16 +39,22 @@ class StoredScan:
     slope: tuple[float, ...]
     intercept: tuple[float, ...]
     has_nan: bool
+    size: int  # of its shard, in bytes
 
     @property
     def path(self) -> Path:
         return Path(self.store, "scans", self.digest, shard.SHARD_NAME)
 
+    @property
+    def values(self) -> int:
+        return math.prod(self.shape)
+
     def read_raw(self, xs: slice = ALL, ys: slice = ALL) -> np.ndarray:
         try:
-            with self.path.open("rb") as file:
+            with open_file(self.store, f"scans/{self.digest}/{shard.SHARD_NAME}") as file:
                 return shard.decode(file, self.shape, self.chunks, self.dtype, xs, ys)
         except (FileNotFoundError, shard.DamagedShard) as error:
+            require_visible(self.store)
             reason = error if isinstance(error, shard.DamagedShard) else "its file is missing"
             raise VoxelgramError(
                 f"Scan {self.name} in {self.store} cannot be read: {reason}. "
@@ -85,7 +92,7 @@ def write_scan(store: str, name: str, raw: RawScan) -> StoredScan:
     facts = (values.shape, chunks, values.dtype.name, raw.tr, raw.slope, raw.intercept)
     digest = hashlib.sha256(repr(facts).encode())
     digest.update(data)
-    scan = StoredScan(store, name, digest.hexdigest()[:24], *facts, has_nan)
+    scan = StoredScan(store, name, digest.hexdigest()[:24], *facts, has_nan, len(data))
     metadata = shard.metadata(values.shape, chunks, values.dtype, "time" if raw.tr else "tissue")
     scan.path.parent.mkdir(parents=True, exist_ok=True)
     write_whole(scan.path, data)
@@ -107,7 +114,3 @@ def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
     ):
         raise VoxelgramError(f"Scan {name} is empty or never changes over time.")
     return has_nan
-
-
-def bytes_on_disk(scans: Sequence[StoredScan]) -> int:
-    return sum(scan.path.stat().st_size for scan in scans if scan.path.exists())

@@ -10,6 +10,7 @@ from pathlib import Path
 from filelock import FileLock, Timeout
 
 from voxelgram.cluster import Cluster
+from voxelgram.cohort.location import require_visible
 from voxelgram.cohort.manifest import Entry, Manifest
 from voxelgram.cohort.scan import RawScan, StoredScan, write_scan
 from voxelgram.errors import VoxelgramError, listing
@@ -27,7 +28,10 @@ class Incoming:
 
 def existing_manifest(out: Path) -> Manifest | None:
     """The store's manifest, or None if `out` is free for a new store."""
-    if not out.exists() or (out.is_dir() and {p.name for p in out.iterdir()} <= {LOCK_NAME}):
+    leftovers = (LOCK_NAME, ".partial")  # of an ingest that was killed at its very start
+    if not out.exists() or (
+        out.is_dir() and all(p.name.endswith(leftovers) for p in out.iterdir())
+    ):
         return None
     return Manifest.load(out)
 
@@ -78,6 +82,7 @@ def add_scans(manifest: Manifest, incoming: Sequence[Incoming], cluster: Cluster
 
 def ingest_scan(store: str, item: Incoming, earlier: Entry) -> StoredScan | str:
     """The stored scan, or what is wrong with it."""
+    require_visible(store)  # or the scan would go to a disk of this worker's own
     held = earlier.scan
     if held and earlier.source == item.entry.source and held.is_intact():
         return held

@@ -9,6 +9,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
+from voxelgram.cache import NO_CACHE, Cache, key_of
 from voxelgram.cluster import Resources, one_blas_thread
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.reduce.graphs import batches, boxes, constant, even_slices, tree_sum
@@ -31,6 +32,8 @@ class _Job:
     scans: list[StoredScan]  # those that share a frame stand together
     order: np.ndarray  # the caller's position of each
     part: int  # voxels multiplied at a time
+    cache: Cache
+    key: str  # the start of the keys of its finished parts
 
 
 def grams(
@@ -40,6 +43,7 @@ def grams(
     views: Views,
     resources: Resources,
     as_distances: bool = False,
+    cache: Cache = NO_CACHE,
 ) -> tuple[Delayed, list[Delayed]]:
     """The `Matrices` of `views`, and the tasks that read the store.
 
@@ -69,7 +73,9 @@ def grams(
     work = at_once * held * pipeline.mask.sum()
     count = math.ceil(max(2 * resources.threads / len(pairs), work / TASK_BYTES))
     sizes = [np.count_nonzero(pipeline.mask[box]) for box in blocks]
-    job = constant(_Job(pipeline, views, [scans[i] for i in order], order, part))
+    digests, axes = [scan.digest for scan in scans], [views.axes[view] for view in views.keys]
+    key = f"part-{key_of(pipeline.key, digests, order, views.keys, *axes)}"
+    job = constant(_Job(pipeline, views, [scans[i] for i in order], order, part, cache, key))
     task, runs = dask.delayed(gram_blocks), [constant(run) for run in batches(blocks, count, sizes)]
     steps = [[task(job, statistics, rows, columns, run) for run in runs] for rows, columns in pairs]
     result = dask.delayed(assemble_grams)(
@@ -89,8 +95,17 @@ def _bytes_per_voxel(
     return 8 + 4 * width, 32 + 4 * (width + len(pipeline.time.times) / 2 + scores)
 
 
-@one_blas_thread()
 def gram_blocks(
+    job: _Job, statistics: np.ndarray, rows: slice, columns: slice, blocks: Sequence[Box]
+) -> np.ndarray:
+    key = f"{job.key}-{key_of(rows, columns, blocks)}"
+    return job.cache.resumable(key, lambda: [_sum_blocks(job, statistics, rows, columns, blocks)])[
+        0
+    ]
+
+
+@one_blas_thread()
+def _sum_blocks(
     job: _Job, statistics: np.ndarray, rows: slice, columns: slice, blocks: Sequence[Box]
 ) -> np.ndarray:
     totals = np.zeros((len(job.views.keys), rows.stop - rows.start, columns.stop - columns.start))
@@ -135,4 +150,5 @@ def assemble_grams(
             matrix[np.ix_(job.order[rows], job.order[columns])] = block
             if rows != columns:
                 matrix[np.ix_(job.order[columns], job.order[rows])] = block.T
+    job.cache.discard(job.key)
     return matrices

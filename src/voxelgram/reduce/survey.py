@@ -9,7 +9,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from voxelgram.cache import Cache, key_of
+from voxelgram.cache import NO_CACHE, Cache, key_of
 from voxelgram.cluster import Resources, one_blas_thread
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.reduce.graphs import batches, constant, even_slices, tree_sum
@@ -55,7 +55,7 @@ def survey(
     cells: np.ndarray,
     domains: Sequence[str],
     resources: Resources,
-    cache: Cache = Cache(),  # noqa: B008 (it is frozen)
+    cache: Cache = NO_CACHE,
 ) -> Survey:
     """Read each scan once. `cells` numbers, from 0, the sets whose moments are kept apart."""
     if not domains and not pipeline.needs_whole_scans:

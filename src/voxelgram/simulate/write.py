@@ -12,6 +12,7 @@ from isal import igzip
 
 from voxelgram.cluster import ClusterOptions, connect
 from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.location import local
 from voxelgram.cohort.manifest import Entry, Manifest
 from voxelgram.cohort.scan import RawScan
 from voxelgram.cohort.table import read_table
@@ -38,7 +39,7 @@ def write_cohort(
     simulation: Simulation, out: str | Path, store: bool, **where_to_run: Unpack[ClusterOptions]
 ) -> Path:
     """A store if `store` is set or `out` ends in .zarr; else a BIDS-like folder."""
-    out = Path(out).expanduser().absolute()
+    out = local(out)
     if out.exists() and (out.is_file() or any(out.iterdir())):
         raise VoxelgramError(f"{out} is not empty. Choose another --out.")
     table = simulation.table

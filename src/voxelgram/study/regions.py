@@ -9,8 +9,9 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
+from voxelgram.cache import Cache, key_of
 from voxelgram.cluster import Cluster, one_blas_thread
-from voxelgram.cohort.scan import StoredScan, bytes_on_disk
+from voxelgram.cohort.scan import StoredScan
 from voxelgram.learn.voxelwise import correlations, regional_sums
 from voxelgram.learn.watershed import MAX_REGIONS, find_regions
 from voxelgram.reduce.blocks import Block, plan_blocks, read_block
@@ -18,9 +19,11 @@ from voxelgram.reduce.graphs import constant, even_slices, item, tree_sum
 from voxelgram.reduce.lazy import gram_block
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.signal.space import Box
+from voxelgram.study.needs import bag_bytes
 
 # One fold's regions: for each block, the (bags, voxels) labels of its positions.
 Labels = list[np.ndarray]
+Part = tuple[Cache, str]
 
 BAGS_AT_ONCE = 200  # enough for BLAS to run at full speed
 SHARE_FOR_BLOCKS = 1 / 3  # of all memory; the folds in a batch have another third
@@ -58,16 +61,18 @@ class RegionPasses:
         self.shape = (len(pipeline.tissues), *pipeline.mask.shape)
         resources, values = cluster.resources, len(pipeline.tissues) * int(pipeline.mask.sum())
         memory = resources.bytes_per_thread * resources.threads
-        # A bag has a float32 map and its labels, and sums that are being added up.
-        per_bag = 6 * values + 8 * len(scans) * MAX_REGIONS * len(pipeline.tissues) * 4
+        per_bag = bag_bytes(len(scans), values, len(pipeline.tissues))
         bags = max(map(len, members))
         resources.require(2 * bags * per_bag, "one fold's regions", "raise --average")
         self.batches = even_slices(len(members), min(memory / 3 / per_bag, BAGS_AT_ONCE) / bags)
         boxes = plan_blocks(pipeline, len(scans), 8, resources)
+        self.key = f"part-{key_of(pipeline.key, [scan.digest for scan in scans], y, boxes)}"
         shared = constant(pipeline), constant(scans)
         self.sources = [dask.delayed(Source)(*shared, constant(box)) for box in boxes]
         fits_in_memory = 4 * len(scans) * values < SHARE_FOR_BLOCKS * memory
-        cluster.announce(1 if fits_in_memory else 2 * len(self.batches), bytes_on_disk(scans), 0)
+        cluster.announce(
+            1 if fits_in_memory else 2 * len(self.batches), sum(s.size for s in scans), 0
+        )
         if fits_in_memory:
             blocks = [dask.delayed(read_block)(*shared, constant(box)) for box in boxes]
             self.sources = cluster.persist(blocks, blocks, "Reading maps")
@@ -88,7 +93,11 @@ class RegionPasses:
             share_reads = with_gram and number == 0
             task = dask.delayed(correlate_block, nout=3)
             maps, positions, products = zip(
-                *(task(source, bags, share_reads) for source in self.sources), strict=True
+                *(
+                    task(source, bags, share_reads, part)
+                    for source, part in self._parts(batch, "maps")
+                ),
+                strict=True,
             )
             where = dask.delayed(list)(positions)
             regions = [
@@ -100,8 +109,10 @@ class RegionPasses:
             )
             gram = total if share_reads else gram
             parts = [
-                dask.delayed(sum_regions)(source, [item(own, i) for own in regions], self.shape[0])
-                for i, source in enumerate(self.sources)
+                dask.delayed(sum_regions)(
+                    source, [item(own, i) for own in regions], self.shape[0], part
+                )
+                for i, (source, part) in enumerate(self._parts(batch, "sums"))
             ]
             (sums,) = self.cluster.persist([tree_sum(parts)], parts, f"Regional sums{title}")
             ends = np.cumsum([0, *(len(self.members[fold]) for fold in folds)]).tolist()
@@ -112,17 +123,30 @@ class RegionPasses:
             outputs = [*(item(own, 0) for own in fits), tree_sum([item(own, 1) for own in fits])]
             *found, maps_total = self.cluster.compute(outputs, f"Fitting regions{title}")
             results, painted = results + found, painted + maps_total
+        self.cluster.cache.discard(self.key)
         return results, (painted / len(results)).astype(np.float32), gram
+
+    def _parts(self, batch: slice, step: str) -> list[tuple[Delayed, Delayed]]:
+        """Each block, and where its result is kept until the study ends."""
+        key = f"{self.key}-{step}-{key_of(*self.members[batch])}"
+        return [
+            (own, constant((self.cluster.cache, f"{key}-{i}")))
+            for i, own in enumerate(self.sources)
+        ]
 
 
 @one_blas_thread()
 def correlate_block(
-    source: Source | Block, bags: tuple[np.ndarray, list[np.ndarray]], with_gram: bool
-) -> tuple[list[np.ndarray], np.ndarray, np.ndarray | int]:
-    block, (y, members) = _block(source), bags
-    maps = correlations(block.values, y, np.concatenate(members))
-    by_fold = np.split(maps, np.cumsum([len(own) for own in members])[:-1])
-    return by_fold, block.positions, gram_block(block.values) if with_gram else 0
+    source: Source | Block, bags: tuple[np.ndarray, list[np.ndarray]], with_gram: bool, part: Part
+) -> tuple[list[np.ndarray], np.ndarray, np.ndarray]:
+    def compute() -> list[np.ndarray]:
+        block = _block(source)
+        gram = gram_block(block.values) if with_gram else np.zeros(())
+        return [correlations(block.values, y, np.concatenate(members)), block.positions, gram]
+
+    (y, members), (cache, key) = bags, part
+    maps, positions, gram = cache.resumable(f"{key}-{with_gram}", compute)
+    return np.split(maps, np.cumsum([len(own) for own in members])[:-1]), positions, gram
 
 
 def watershed(
@@ -143,8 +167,14 @@ def watershed(
 
 
 @one_blas_thread()
-def sum_regions(source: Source | Block, labels: list[np.ndarray], tissues: int) -> np.ndarray:
-    return regional_sums(_block(source).values, np.concatenate(labels), tissues * MAX_REGIONS)
+def sum_regions(
+    source: Source | Block, labels: list[np.ndarray], tissues: int, part: Part
+) -> np.ndarray:
+    def compute() -> list[np.ndarray]:
+        return [regional_sums(_block(source).values, np.concatenate(labels), tissues * MAX_REGIONS)]
+
+    cache, key = part
+    return cache.resumable(key, compute)[0]
 
 
 def paint(

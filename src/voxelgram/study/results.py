@@ -5,7 +5,6 @@ import platform
 import re
 import shutil
 import uuid
-from collections import defaultdict
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -15,7 +14,7 @@ import nibabel as nib
 import pandas as pd
 from rich.console import Console
 
-from voxelgram.errors import VoxelgramError, listing
+from voxelgram.errors import VoxelgramError, grouped, listing
 from voxelgram.study.sample import Sample, fingerprint
 
 TABLES = ("summary", "predictions", "comparisons", "tuning")
@@ -134,10 +133,7 @@ def start_record(
     """Say how each column was read and who was left out, and keep that for `study.json`."""
     for name, reading in columns.items():
         console.print(f"{name}: {reading}")
-    by_reason = defaultdict(list)
-    for name, reason in sample.left_out.items():
-        by_reason[reason].append(name)
-    for reason, who in by_reason.items():
+    for reason, who in grouped(sample.left_out).items():
         console.print(f"Left out {len(who)} ({reason}): {listing(who, 5)}")
     plain = (str, int, float, list, tuple, Path, type(None))
     return {

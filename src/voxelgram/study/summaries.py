@@ -10,48 +10,16 @@ import numpy as np
 from dask.delayed import Delayed
 
 from voxelgram.cache import Cache, key_of
-from voxelgram.cluster import Cluster, Resources, one_blas_thread
-from voxelgram.cohort.scan import StoredScan, bytes_on_disk
+from voxelgram.cluster import Cluster, one_blas_thread
+from voxelgram.cohort.scan import StoredScan
 from voxelgram.learn.pca import principal_axes
 from voxelgram.reduce.gram import Matrices, grams
-from voxelgram.reduce.graphs import constant, even_slices, item
+from voxelgram.reduce.graphs import constant, item
 from voxelgram.reduce.products import View, Views
 from voxelgram.reduce.survey import Moments, survey
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.study.folds import Folds
-
-FIT_BYTES = 18  # for each pair of scans, in each thread that fits an SVM
-
-
-@dataclass(frozen=True)
-class Needs:
-    """What the subject x subject matrices of a study take."""
-
-    scans: int
-    whole: int
-    projected: int  # each has a matrix for every fold
-    folds: int
-
-    def worker_bytes(self, threads: int, folds_at_once: int = 1) -> int:
-        """While they are summed in float64, with as much again to work in; or held during fits."""
-        matrices = self.whole + self.projected * folds_at_once
-        return self.scans**2 * max(16 * matrices, 4 * matrices + FIT_BYTES * threads)
-
-    def batches(self, resources: Resources) -> list[slice]:
-        """The folds, in as few batches as memory allows. Each batch costs a pass."""
-        threads = resources.threads_per_worker
-        what = f"the distances between {self.scans} scans"
-        resources.require(self.worker_bytes(threads) / threads, what, "use fewer --methods")
-        room = resources.bytes_per_thread * threads
-        counts = range(1, self.folds + 1)
-        return even_slices(
-            self.folds, max(n for n in counts if self.worker_bytes(threads, n) <= room)
-        )
-
-    def cache_bytes(self, points: int) -> int:
-        """At most: the matrices, and the upper triangles of PCA-t's factors."""
-        matrices = 4 * self.scans**2 * (self.whole + self.projected * self.folds)
-        return matrices + 5 * points**2 * self.scans * bool(self.projected)
+from voxelgram.study.needs import Needs
 
 
 @dataclass(frozen=True)
@@ -90,7 +58,7 @@ class Summaries:
         batches = needs.batches(self.cluster.resources)
         passes = len(batches) + bool(self.projected or self.pipeline.needs_whole_scans)
         points = len(self.pipeline.time.times) if self.pipeline.time else 0
-        self.cluster.announce(passes, bytes_on_disk(self.scans), needs.cache_bytes(points))
+        self.cluster.announce(passes, sum(s.size for s in self.scans), needs.cache_bytes(points))
         return batches
 
     def matrices(
@@ -119,7 +87,7 @@ class Summaries:
     ) -> Delayed:
         cluster, digests = self.cluster, np.array([scan.digest for scan in self.scans], "S")
         entries = constant(_Entries(cluster.cache, keys, digests))
-        kept = cluster.client.persist(dask.delayed(_Entries.load)(entries))
+        kept = cluster.client.persist(dask.delayed(_Entries.load_cached)(entries))
         held = cluster.client.compute(dask.delayed(list)(kept)).result()
         missing = [view for view in keys if view not in held]
         if not missing:
@@ -127,8 +95,10 @@ class Summaries:
             return kept
         views = Views({(d, fold): None if fold is None else axes[d][fold] for d, fold in missing})
         statistics = item(self._survey, 0)
-        new, steps = grams(self.pipeline, self.scans, statistics, views, cluster.resources, True)
-        saved = dask.delayed(_Entries.save)(entries, new, kept)
+        new, steps = grams(
+            self.pipeline, self.scans, statistics, views, cluster.resources, True, cluster.cache
+        )
+        saved = dask.delayed(_Entries.cache_new)(entries, new, kept)
         return cluster.persist([saved], steps, "Gram matrices")[0]
 
 
@@ -144,7 +114,7 @@ class _Entries:
     keys: dict[View, str]
     digests: np.ndarray
 
-    def load(self) -> Matrices:
+    def load_cached(self) -> Matrices:
         found, lists = {}, list(self.cache.keys("scans-"))
         for view, key in self.keys.items():
             for name in (name for name in lists if name.startswith(f"scans-{key}")):
@@ -157,7 +127,7 @@ class _Entries:
                         break
         return found
 
-    def save(self, new: Matrices, kept: Matrices) -> Matrices:
+    def cache_new(self, new: Matrices, kept: Matrices) -> Matrices:
         for view, matrix in new.items():
             name = f"{self.keys[view]}-{key_of(self.digests)}"
             self.cache.put(name, matrix)
