@@ -30,8 +30,12 @@ def state(out, expected):
         found, right = (pd.read_csv(own / "predictions.tsv", sep="\t") for own in (out, expected))
         numbers = found.select_dtypes("number").columns
         same = found.drop(columns=numbers).equals(right.drop(columns=numbers))
-        same &= sorted(p.name for p in out.rglob("*")) == sorted(p.name for p in expected.rglob("*"))
-        return "right" if same and np.allclose(found[numbers], right[numbers], rtol=1e-4) else "wrong"
+        same &= sorted(p.name for p in out.rglob("*")) == sorted(
+            p.name for p in expected.rglob("*")
+        )
+        return (
+            "right" if same and np.allclose(found[numbers], right[numbers], rtol=1e-4) else "wrong"
+        )
     try:
         with warnings.catch_warnings(action="ignore"):
             found, right = vg.open_cohort(out)["bold"], vg.open_cohort(expected)["bold"]
@@ -56,13 +60,28 @@ def kill_one(driver, rng, with_workers):
 
 
 def kills(scratch):
-    scans = vg.simulate_fmri(scratch / "scans", subjects=150, shape=(19, 22, 16), effect=0.5, quiet=True)
+    scans = vg.simulate_fmri(
+        scratch / "scans", subjects=150, shape=(19, 22, 16), effect=0.5, quiet=True
+    )
     maps = vg.simulate_atrophy(scratch / "maps.zarr", subjects=60, shape=(40, 48, 40), quiet=True)
     cache, out = scratch / "cache", scratch / "out"
     commands = {
         "ingest": ["ingest", scans, f"--table={scans}/participants.tsv"],
-        "classify": ["classify", scratch / "ingest", "--target=diagnosis", "--folds=3", f"--cache={cache}"],
-        "regress": ["regress", maps, "--target=score", "--folds=3", "--learners=rvr", f"--cache={cache}"],
+        "classify": [
+            "classify",
+            scratch / "ingest",
+            "--target=diagnosis",
+            "--folds=3",
+            f"--cache={cache}",
+        ],
+        "regress": [
+            "regress",
+            maps,
+            "--target=score",
+            "--folds=3",
+            "--learners=rvr",
+            f"--cache={cache}",
+        ],
     }
     seconds = {}
     for name, arguments in commands.items():
@@ -89,4 +108,6 @@ def kills(scratch):
         if killed.total() < KILLS and (victim := kill_one(driver, rng, with_workers=True)):
             killed[f"{name} {victim}"] += 1
         faults += driver.wait(300) != 0 or state(out, scratch / name) != "right"
-    print(f"| {KILLS} kills | {faults} results wrong or lost | | | {dict(sorted(killed.items()))} |")
+    print(
+        f"| {KILLS} kills | {faults} results wrong or lost | | | {dict(sorted(killed.items()))} |"
+    )

@@ -33,7 +33,7 @@ def temporal_axes(store, folds):
     with connect(quiet=True, cache="none") as cluster:
         pipeline = plan_pipeline(sample, options, cluster)
         summaries = Summaries(sample.origin.scans, pipeline, splits, [], [SERIES], cluster)
-        return summaries.temporal_axes(0.99)[SERIES]
+        return summaries.temporal_axes(0.99)[0][SERIES]
 
 
 def read_scans(scans, out):

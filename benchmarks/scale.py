@@ -10,8 +10,9 @@ import numpy as np
 from benchmarks import ours
 from benchmarks.cohorts import fmri_store
 from benchmarks.harness import measure, report, require
+from voxelgram.study.methods import IMAGING_METHODS
 
-FIXED = {"C": 10.0, "sigma": 1500.0}
+FIXED = {"methods": list(IMAGING_METHODS), "C": 10.0, "sigma": 1500.0}
 FULL_SHAPE, FULL_VOXELS = (57, 67, 50), 96_889
 
 

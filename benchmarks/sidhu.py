@@ -10,8 +10,14 @@ from benchmarks import ours
 from benchmarks import sidhu_by_hand as by_hand
 from benchmarks.cohorts import fmri_store, in_memory, paper_mask
 from benchmarks.harness import measure, report, require
+from voxelgram.study.methods import IMAGING_METHODS
 
-FIXED = {"C": by_hand.C, "sigma": by_hand.SIGMA, "mask": paper_mask()}
+FIXED = {
+    "methods": list(IMAGING_METHODS),
+    "C": by_hand.C,
+    "sigma": by_hand.SIGMA,
+    "mask": paper_mask(),
+}
 
 
 def folds_of(found):
@@ -61,7 +67,9 @@ def study(scratch):
     )
     phenotypes = {**FIXED, "phenotypes": "age,sex,iq,site"}
     both = measure(ours.study, store, {**phenotypes, "imaging_weight": 0.5})
-    tuned = measure(ours.study, store, {**phenotypes, "C": None, "sigma": None})
+    tuned = measure(
+        ours.study, store, {"mask": paper_mask(), "phenotypes": phenotypes["phenotypes"]}
+    )
     report(
         "With phenotypes, tuned",
         tuned.seconds,
@@ -146,7 +154,12 @@ def gram(scratch):
     store, path = fmri_store(scratch), str(scratch / "upsampled.zarr")
     scans, trs, _ = in_memory(store)
     weights = map(by_hand.interpolation, trs)
-    rows = np.stack([(x[paper_mask().ravel(), : len(w)] @ w).ravel() for x, w in zip(scans, weights, strict=True)])
+    rows = np.stack(
+        [
+            (x[paper_mask().ravel(), : len(w)] @ w).ravel()
+            for x, w in zip(scans, weights, strict=True)
+        ]
+    )
     da.from_array(rows, chunks=(-1, "auto"), name=False).to_zarr(path)
     exact = sum(
         part @ part.T for part in (p.astype(float) for p in np.array_split(rows, 50, axis=1))

@@ -44,10 +44,12 @@ def one_bag(x, brain, y, members):
     features = sums[:, best] / sums[members][:, best].std(axis=0)
     squares = cdist(features, features[members], "sqeuclidean")
     kernels = (np.exp(-squares / squares[members].mean() / (2 * width**2)) for width in WIDTHS)
-    return [
-        EMRVR(kernel="precomputed", gamma=1.0).fit(k[members], y[members]).predict(k)
-        for k in kernels
-    ]
+    predictions = []
+    for kernel in kernels:
+        model = EMRVR(kernel="precomputed", gamma=1.0)
+        model.fit(kernel[members], y[members])
+        predictions.append(model.predict(kernel))
+    return predictions
 
 
 def one_fold(x, brain, y, test):

@@ -1,6 +1,7 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 from cluster_support import CLASSIFY, REGRESS
 from distributed import Client
@@ -49,6 +50,16 @@ def simulated(tmp_path_factory):
 def cohort(simulated, tmp_path_factory):
     out = tmp_path_factory.mktemp("store") / "cohort.zarr"
     return vg.ingest(simulated, table=simulated / "participants.tsv", out=out, quiet=True)
+
+
+@pytest.fixture(scope="session")
+def heads(tmp_path_factory):
+    """Three tissue maps of 45 heads, with an age as `score` and a rough `guess` of it."""
+    out = tmp_path_factory.mktemp("heads")
+    scans = vg.simulate_atrophy(out / "scans", subjects=45, shape=(13, 15, 12), quiet=True)
+    cohort = vg.ingest(scans, table=scans / "participants.tsv", out=out / "store", quiet=True)
+    noise = np.random.default_rng(0).normal(0, 15, 45)
+    return cohort.assign(guess=cohort["score"] + noise, part=("subject", np.arange(45) % 3))
 
 
 @pytest.fixture

@@ -21,7 +21,9 @@ MINIMAL = {"scheduler": "slurm", "cores": 2, "memory": "4GB", "walltime": "01:00
         ("lsf", ["#BSUB -W 02:00", "#BSUB -n 8", "#BSUB -M 32000"]),
     ],
 )
-def test_the_example_job_scripts_use_private_keys_and_retire_early(tmp_path, monkeypatch, name, directives):
+def test_the_example_job_scripts_use_private_keys_and_retire_early(
+    tmp_path, monkeypatch, name, directives
+):
     monkeypatch.chdir(tmp_path)
     config = read_config(DEPLOY / f"{name}.yaml")
     config.options.update(interface="lo", shared_temp_directory=tmp_path)
@@ -40,7 +42,9 @@ def test_the_example_job_scripts_use_private_keys_and_retire_early(tmp_path, mon
 
 
 def test_an_unquoted_walltime_is_not_read_as_a_number(tmp_path):
-    (tmp_path / "c.yaml").write_text("scheduler: slurm\ncores: 1\nmemory: 2GB\nwalltime: 12:00:00\n")
+    (tmp_path / "c.yaml").write_text(
+        "scheduler: slurm\ncores: 1\nmemory: 2GB\nwalltime: 12:00:00\n"
+    )
     config = read_config(tmp_path / "c.yaml")
     assert (config.options["walltime"], config.walltime_seconds) == ("12:00:00", 43200)
     assert read_config({**MINIMAL, "walltime": "1-00:00:30"}).walltime_seconds == 86430

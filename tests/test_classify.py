@@ -35,7 +35,7 @@ def test_a_study_has_every_row_on_the_same_stratified_folds(cohort, tmp_path):
     study = vg.classify(cohort, out=tmp_path / "out", **options, **QUICK)
     summary = pd.read_csv(tmp_path / "out/summary.tsv", sep="\t")
     predictions = pd.read_csv(tmp_path / "out/predictions.tsv", sep="\t")
-    assert Counter(summary["inputs"]) == {"imaging": 14, "both": 14, "phenotypes": 4, "none": 2}
+    assert Counter(summary["inputs"]) == {"imaging": 16, "both": 16, "phenotypes": 4, "none": 2}
     assert (predictions.groupby("subject")["fold"].nunique() == 1).all()
     one_row = predictions.query("task == 'multi-class' and method == 'baseline'")
     assert (np.ptp(pd.crosstab(one_row["observed"], one_row["fold"]).to_numpy(), axis=1) <= 1).all()
@@ -71,7 +71,7 @@ def test_other_test_subjects_change_no_prediction(cohort):
         vg.classify(training, holdout=own, **options).predictions.set_index([*KEYS, "subject"])
         for own in (extreme, holdout.isel(subject=[0, 1, 2]))
     )
-    assert Counter(alone.index.get_level_values("split")) == {"cv": 36 * 16, "holdout": 3 * 16}
+    assert Counter(alone.index.get_level_values("split")) == {"cv": 36 * 18, "holdout": 3 * 18}
     pd.testing.assert_frame_equal(together.loc[alone.index], alone)
 
 
@@ -183,6 +183,7 @@ def test_maps_are_classified_too(tmp_path):
         "baseline": 0.5,
         "pca-st": 1,
         "kpca-st": 1,
+        "auto": 1,
     }
 
 
@@ -204,6 +205,12 @@ def test_the_output_says_how_columns_were_read_and_who_was_left_out(table, capsy
         assert part in said
     assert "(does not pass --where): p05" in said
     assert "-999" not in said
+
+
+def test_columns_may_have_the_names_that_the_dataset_uses(table):
+    renamed = table.rename(columns={"diagnosis": "y", "score": "time", "family": "tr"})
+    found = vg.classify(renamed, phenotypes="time", where="tr > 0", **{**QUICK, "target": "y"})
+    assert found.summary.equals(vg.classify(table, phenotypes="score", where="family > 0", **QUICK).summary)
 
 
 def test_paired_tests_allow_for_overlapping_training_sets(table):

@@ -28,7 +28,7 @@ def test_from_simulation_to_results_on_its_own_cluster(tmp_path, capsys):
     assert "Dashboard: http://127.0.0.1:" in done.stderr
     assert "100%" in done.stderr
     assert "fft+kpca-st" in done.stdout
-    assert len(pd.read_csv(f"{out}/summary.tsv", sep="\t")) == 8
+    assert len(pd.read_csv(f"{out}/summary.tsv", sep="\t")) == 9
 
 
 def test_an_error_on_a_worker_is_a_message_with_no_traceback(tmp_path):

@@ -13,7 +13,16 @@ from pathlib import Path
 import numpy as np
 import psutil
 import pytest
-from cluster_support import CLASSIFY, REGRESS, all_ended, assert_same_predictions, finish, start, wait_for_line, wait_until
+from cluster_support import (
+    CLASSIFY,
+    REGRESS,
+    all_ended,
+    assert_same_predictions,
+    finish,
+    start,
+    wait_for_line,
+    wait_until,
+)
 from distributed import Client, LocalCluster, WorkerPlugin
 
 import voxelgram as vg
@@ -35,9 +44,9 @@ module.{name} = slowly
 
 @pytest.fixture
 def scheduler():
-    with LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK) as cluster:
-        with Client(cluster, set_as_default=False) as client:
-            yield client
+    cluster = LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK)
+    with cluster, Client(cluster, set_as_default=False) as client:
+        yield client
 
 
 def test_a_worker_is_killed_in_each_phase(scheduler, simulated, undisturbed, tmp_path):
@@ -58,7 +67,9 @@ def test_a_worker_is_killed_in_each_phase(scheduler, simulated, undisturbed, tmp
     table = f"--table={simulated}/participants.tsv"
     assert main(["ingest", str(simulated), table, f"--out={store}", there]) == 0
     assert main(["classify", store, *CLASSIFY, f"--out={tmp_path}/classify", there]) == 0
-    assert main(["regress", f"{undisturbed}/maps", *REGRESS, f"--out={tmp_path}/regress", there]) == 0
+    assert (
+        main(["regress", f"{undisturbed}/maps", *REGRESS, f"--out={tmp_path}/regress", there]) == 0
+    )
     assert sorted(path.name for path in killed.iterdir()) == sorted(phases)
     for study in ("classify", "regress"):
         assert_same_predictions(tmp_path / study, undisturbed / study)
@@ -86,7 +97,9 @@ def test_a_stopped_ingest_resumes_and_keeps_out_a_second(simulated, cohort, tmp_
     assert 0 < len(done) < 48
     with pytest.warns(UserWarning, match="Not written"):
         part = vg.open_cohort(store)["bold"]
-    np.testing.assert_array_equal(part, cohort["bold"].sel(subject=part["subject"], time=part["time"]))
+    np.testing.assert_array_equal(
+        part, cohort["bold"].sel(subject=part["subject"], time=part["time"])
+    )
     log.unlink()
     finish(*ingest, before=SLOWLY.format(**slowly, seconds=0))
     assert len(log.read_text()) == 48 - len(done)
@@ -97,7 +110,9 @@ def test_a_stopped_ingest_resumes_and_keeps_out_a_second(simulated, cohort, tmp_
     ("study", "module", "name"),
     [("classify", "reduce.gram", "_sum_blocks"), ("regress", "study.regions", "correlations")],
 )
-def test_a_killed_study_skips_the_finished_parts_of_its_pass(cohort, undisturbed, tmp_path, study, module, name):
+def test_a_killed_study_skips_the_finished_parts_of_its_pass(
+    cohort, undisturbed, tmp_path, study, module, name
+):
     cache, log, out = tmp_path / "cache", tmp_path / "calls", tmp_path / "out"
     inputs = [cohort.store, *CLASSIFY] if study == "classify" else [undisturbed / "maps", *REGRESS]
     arguments = [study, *inputs, f"--out={out}", f"--cache={cache}"]
@@ -135,7 +150,12 @@ def test_writes_that_fail_lose_nothing(simulated, cohort, undisturbed, tmp_path)
     def limited(size):
         return lambda: resource.setrlimit(resource.RLIMIT_FSIZE, (size, size))
 
-    ingest = ["ingest", simulated, f"--table={simulated}/participants.tsv", f"--out={tmp_path}/store"]
+    ingest = [
+        "ingest",
+        simulated,
+        f"--table={simulated}/participants.tsv",
+        f"--out={tmp_path}/store",
+    ]
     assert "File too large" in finish(*ingest, code=1, preexec_fn=limited(60_000))
     finish(*ingest)
     np.testing.assert_array_equal(vg.open_cohort(tmp_path / "store")["bold"], cohort["bold"])
@@ -148,7 +168,9 @@ def test_writes_that_fail_lose_nothing(simulated, cohort, undisturbed, tmp_path)
 
 def test_a_full_disk_is_named_and_ingest_resumes_once_there_is_room(simulated, cohort, tmp_path):
     (disk := tmp_path / "disk").mkdir()
-    if subprocess.run(["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], check=False).returncode:
+    if subprocess.run(
+        ["mount", "-t", "tmpfs", "-o", "size=1m", "tmpfs", disk], check=False
+    ).returncode:
         pytest.skip("mounting a small file system needs root")
     try:
         ingest = ["ingest", simulated, f"--out={disk}/store"]
@@ -196,7 +218,9 @@ def test_a_worker_with_other_code_or_without_the_store_is_named(cohort, simulate
             with pytest.raises(vg.VoxelgramError, match=message):
                 vg.classify(store, target="sex", folds=3, scheduler=cluster.scheduler_address)
             with pytest.raises(vg.VoxelgramError, match=message):
-                vg.ingest(simulated, out=store.with_name("new"), scheduler=cluster.scheduler_address)
+                vg.ingest(
+                    simulated, out=store.with_name("new"), scheduler=cluster.scheduler_address
+                )
         finally:
             worker.kill()
             worker.wait()

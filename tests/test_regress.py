@@ -14,15 +14,6 @@ SHAPE = (13, 15, 12)
 
 
 @pytest.fixture(scope="module")
-def heads(tmp_path_factory):
-    out = tmp_path_factory.mktemp("heads")
-    scans = vg.simulate_atrophy(out / "scans", subjects=45, shape=SHAPE, quiet=True)
-    cohort = vg.ingest(scans, table=scans / "participants.tsv", out=out / "store", quiet=True)
-    noise = np.random.default_rng(0).normal(0, 15, 45)
-    return cohort.assign(guess=cohort["score"] + noise, part=("subject", np.arange(45) % 3))
-
-
-@pytest.fixture(scope="module")
 def shapes(tmp_path_factory):
     return vg.open_cohort(vg.simulate_atrophy(tmp_path_factory.mktemp("s") / "s.zarr", quiet=True))
 
@@ -31,7 +22,7 @@ def test_every_method_learner_and_input_has_a_row(heads, tmp_path):
     vg.regress(heads, phenotypes="guess", out=tmp_path / "out", **QUICK)
     summary = pd.read_csv(tmp_path / "out/summary.tsv", sep="\t")
     predictions = pd.read_csv(tmp_path / "out/predictions.tsv", sep="\t")
-    assert len(summary) == 1 + 2 + 5 * 2 * 2
+    assert len(summary) == 1 + 2 + 5 * 2 * 2 + 2
     assert set(summary["task"]) == {"regression"}
     for row in summary.query("method != 'baseline'").itertuples():
         own = predictions.query(
@@ -148,7 +139,7 @@ def test_the_preset_is_leave_one_out_around_leave_ten_out(heads):
 
 def test_series_are_regressed_from_their_gram(cohort):
     study = vg.regress(cohort, **{**QUICK, "target": "TR", "learners": "rvr"})
-    assert list(study.summary["method"]) == ["baseline", "pca", "lda", "isomap", "voxels"]
+    assert list(study.summary["method"]) == ["baseline", "pca", "lda", "isomap", "voxels", "auto"]
     assert study.summary["r"].max() > 0.5  # the TR belongs to the site, and so does a bias field
 
 

@@ -12,7 +12,15 @@ import numpy as np
 import psutil
 import pytest
 import yaml
-from cluster_support import CLASSIFY, REGRESS, assert_same_predictions, finish, start, wait_for_line, wait_until
+from cluster_support import (
+    CLASSIFY,
+    REGRESS,
+    assert_same_predictions,
+    finish,
+    start,
+    wait_for_line,
+    wait_until,
+)
 
 import voxelgram as vg
 from voxelgram.cluster import connect
@@ -21,7 +29,9 @@ DEPLOY = Path(__file__).parents[1] / "deploy"
 
 pytestmark = [
     pytest.mark.cluster,
-    pytest.mark.skipif(not shutil.which("slurmctld") or os.geteuid(), reason="needs SLURM and root"),
+    pytest.mark.skipif(
+        not shutil.which("slurmctld") or os.geteuid(), reason="needs SLURM and root"
+    ),
 ]
 
 
@@ -52,10 +62,14 @@ def config(tmp_path):
 
 
 def jobs(*options):
-    return subprocess.check_output(["squeue", "--noheader", "--format=%i", *options], text=True).split()
+    return subprocess.check_output(
+        ["squeue", "--noheader", "--format=%i", *options], text=True
+    ).split()
 
 
-def test_each_command_gives_the_same_through_sbatch(config, simulated, cohort, undisturbed, tmp_path):
+def test_each_command_gives_the_same_through_sbatch(
+    config, simulated, cohort, undisturbed, tmp_path
+):
     cluster = f"--cluster={config()}"
     ingest = ["ingest", simulated, f"--table={simulated}/participants.tsv", "--out=store"]
     driver = ["sbatch", "--wait", f"--output={tmp_path}/driver.log", DEPLOY / "driver.sbatch"]

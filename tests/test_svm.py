@@ -52,6 +52,5 @@ def test_metrics_match_scikit_learn():
     metrics = classification_metrics(observed, scores.argmax(axis=1), scores, folds)
     aucs = [roc_auc_score(np.eye(3)[observed[folds == i]], scores[folds == i]) for i in range(3)]
     assert metrics["auc"] == pytest.approx(np.mean(aucs))
-    assert metrics["auc_sd"] == pytest.approx(np.std(aucs, ddof=1))
     expected = balanced_accuracy_score(observed, scores.argmax(axis=1))
     assert metrics["balanced_accuracy"] == pytest.approx(expected)

@@ -13,5 +13,7 @@ from .reduce.lazy import gram as gram
 from .simulate.atrophy import simulate_atrophy as simulate_atrophy
 from .simulate.fmri import simulate_fmri as simulate_fmri
 from .study.classify import classify as classify
+from .study.model import load_model as load_model
+from .study.model import predict as predict
 from .study.regress import regress as regress
 from .study.results import Study as Study

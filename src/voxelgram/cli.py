@@ -43,6 +43,8 @@ def _run(command: str, options: dict[str, Any]) -> str:
     if command == "simulate":
         simulate = getattr(vg, f"simulate_{options.pop('kind')}")
         return f"Wrote a simulated cohort to {simulate(**options)}"
+    if command == "predict":
+        return f"Wrote {len(vg.predict(**options))} predictions to {options['out']}"
     if command == "demo":
         studies = "\n\n".join(map(repr, vg.demo(**options)))
         return f"{studies}\n\nThese scans were simulated. The results are in {options['out']}"
@@ -116,6 +118,15 @@ def _parser() -> argparse.ArgumentParser:
     add("--visit-time", metavar="COL", help="each visit's time, as a number or a date")
     add("--preset", choices=["wang2010"], help="the paper's protocol")
 
+    predict = _command(commands, "predict", "apply a study's model to new scans")
+    add = predict.add_argument
+    add("results", metavar="DIR", help="a study's folder")
+    add("cohort", metavar="STORE", help="the new subjects")
+    add("--out", required=True, metavar="FILE.tsv")
+    add("--task", choices=["two-class", "multi-class"], help="default: the study's first")
+    add("--training-store", metavar="STORE", help="where a kernel model's training scans are now")
+    add("--id-column", metavar="COL", help="the subject IDs of a table alone")
+
     simulate = commands.add_parser("simulate", help="write a simulated cohort")
     kinds = simulate.add_subparsers(dest="kind", required=True)
     fmri = _command(kinds, "fmri", "resting-state scans from several sites")
@@ -136,7 +147,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = _command(commands, "demo", "run both studies on small simulated cohorts")
     demo.add_argument("--out", default="voxelgram-demo", metavar="DIR")
 
-    for command in (ingest, classify, regress, fmri, atrophy, demo):
+    for command in (ingest, classify, regress, predict, fmri, atrophy, demo):
         add = command.add_argument_group("where it runs").add_argument
         add("--workers", type=int, metavar="N", help="processes; default: a thread on each core")
         add(
@@ -144,7 +155,7 @@ def _parser() -> argparse.ArgumentParser:
         )
         add("--scheduler", metavar="ADDRESS", help="a running Dask scheduler")
         add("--cluster", metavar="FILE.yaml", help="workers from a SLURM, PBS, SGE or LSF queue")
-        if command in (classify, regress):
+        if command in (classify, regress, predict):
             add("--cache", metavar="DIR|none", help="where summaries of the scans are kept")
         add("--quiet", action="store_true", help="no progress bars or notes")
     return parser
@@ -159,7 +170,7 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("table").add_argument
     add("--phenotypes", metavar="A,B", help="columns to predict from, alone and with the scans")
     add("--categorical", metavar="A,B", help="phenotypes whose numbers are codes")
-    add("--site", metavar="COL", help="the scanning site, which gets a row of its own")
+    add("--site", metavar="COL", help="the scanning site: a phenotype, and a row of its own")
     add("--where", metavar="EXPR", help='the rows to use, such as "Site != 2"')
     add("--id-column", metavar="COL", help="the subject IDs of a table alone")
 
@@ -169,9 +180,14 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     add("--groups", metavar="COL", help="rows to keep in one fold, such as families")
     add("--holdout", metavar="STORE", help="a second cohort, which is only predicted")
     add("--seed", type=int, help="of the folds; default: 0")
+    add("--repeats", type=int, metavar="N", help="of the cross-validation, on new folds")
+    add("--permutations", type=int, metavar="N", help="of the target, within sites and groups")
+    add("--model", metavar="METHOD", help="the method to save; default: auto")
 
     add = parser.add_argument_group("features").add_argument
     add("--methods", metavar="A,B", help="default: all")
+    add("--confounds", metavar="A,B", help="columns to regress out of the scans, in each fold")
+    add("--combat", action="store_true", help="harmonise the sites by ComBat, in each fold")
     add("--average", type=int, metavar="K", help="average K x K x K voxels; default: 1")
     add("--mask", metavar="FILE", help="the voxels to use; default: found without the labels")
     add("--smooth-fwhm", type=float, metavar="MM", help="default: 8 to regress on maps, else 0")

@@ -21,7 +21,7 @@ from rich.console import Console
 from voxelgram.cluster.resources import LOOPBACK, Resources
 from voxelgram.errors import VoxelgramError, listing
 
-QUEUES = {
+QUEUES: dict[str, Any] = {
     "slurm": dask_jobqueue.SLURMCluster,
     "pbs": dask_jobqueue.PBSCluster,
     "sge": dask_jobqueue.SGECluster,

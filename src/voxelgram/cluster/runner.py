@@ -1,6 +1,6 @@
 """Run graphs on a Dask client, and show their progress."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -34,14 +34,14 @@ class Cluster:
             f"{disk if cache_bytes and self.cache.folder else 'nothing on disk'}"
         )
 
+    def track(self, steps: Iterable[Any], count: int, title: str) -> Iterable[Any]:
+        return track(steps, f"{title:<20}", count, console=self.console, disable=self.console.quiet)
+
     def finished(self, futures: Sequence[Future], title: str) -> Iterator[tuple[Future, Any]]:
         """Each future with its result as it ends. The first that fails raises its error."""
         done = as_completed(futures, loop=self.client.loop, with_results=True)
-        quiet = self.console.quiet
         try:
-            for future, result in track(
-                done, f"{title:<20}", len(futures), console=self.console, disable=quiet
-            ):
+            for future, result in self.track(done, len(futures), title):
                 if future.cancelled():
                     raise VoxelgramError(f"{title} was cancelled, or the scheduler was lost.")
                 yield future, result

@@ -12,6 +12,7 @@ from voxelgram.errors import VoxelgramError, listing
 MISSING_WORDS = frozenset(
     ["", ".", "?", "n/a", "na", "n.a.", "nan", "null", "#n/a", "missing", "pending", "withheld"]
 )
+CLASHING = "_column"  # ends a column whose name the Dataset uses itself, such as y or time
 MISSING_NUMBERS = (-999, -9999)
 
 
@@ -23,8 +24,9 @@ def plain_name(name: str) -> str:
 def find_column(name: str, columns: Iterable[str]) -> str:
     """The column that `name` means."""
     columns = list(columns)
-    if name in columns:
-        return name
+    for exact in (name + CLASHING, name):
+        if exact in columns:
+            return exact
     alike = [column for column in columns if plain_name(column) == plain_name(name)]
     if len(alike) == 1:
         return alike[0]

@@ -11,7 +11,7 @@ import pandas as pd
 import xarray as xr
 from dask.base import tokenize
 
-from voxelgram.cohort.columns import interpret
+from voxelgram.cohort.columns import CLASHING, interpret
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.manifest import FORMAT_VERSION, Manifest
 from voxelgram.cohort.origin import Origin, mark, trace
@@ -106,7 +106,7 @@ def visit_table(cohort: xr.Dataset) -> pd.DataFrame:
 
 
 def _variable_name(column: str) -> str:
-    return f"{column}_column" if column in RESERVED else column
+    return column + CLASHING if column in RESERVED else column
 
 
 def _dataset(

@@ -47,7 +47,7 @@ _STEPS = [
 
 
 @dataclass(frozen=True)
-class _Model:
+class Expansion:
     """One bag's kernel expansion."""
 
     width: float
@@ -76,7 +76,7 @@ class _Model:
 class Ensemble:
     """The result of `fit_ensemble`."""
 
-    models: list[_Model]
+    models: list[Expansion]
     weights: np.ndarray
     settings: Settings
     errors: dict[Settings, float]
@@ -145,7 +145,7 @@ def fit_ensemble(
         fixed.add("phenotype_weight")
 
     best, counts = Settings(), left_out.sum(axis=1)
-    fits: dict[Settings, list[tuple[_Model, float]]] = {}
+    fits: dict[Settings, list[tuple[Expansion, float]]] = {}
     errors: dict[Settings, float] = {}
     for name, factor in _STEPS:
         if name in fixed:
@@ -176,7 +176,7 @@ def _fit_bag(
     y: np.ndarray,
     learner: str,
     candidates: list[Settings],
-) -> list[tuple[_Model, float]]:
+) -> list[tuple[Expansion, float]]:
     """A model and its left-out error for each candidate. They share the distances."""
     inside, outside = inputs.take(members), inputs.take(left_out)
     parts = _parts(inside, inside, members)
@@ -188,7 +188,7 @@ def _fit_bag(
         kernel = gaussian(_mix(parts, scales), settings.width)
         kept, weights, intercept = _solve(kernel, y[members], learner, settings)
         points = inside._replace(distances=None).take(kept)
-        model = _Model(settings.width, scales, members[kept], weights, intercept, points)
+        model = Expansion(settings.width, scales, members[kept], weights, intercept, points)
         results.append((model, float(np.mean((model.predict(outside) - y[left_out]) ** 2))))
     return results
 

@@ -5,6 +5,8 @@ thousands of small fits, so here the loops vectorise, hold no GIL, and start eac
 """
 
 from collections.abc import Sequence
+from functools import cache
+from itertools import combinations
 
 import numpy as np
 from numba import njit
@@ -30,10 +32,39 @@ def class_scores(
     class's summed margins; `winners` ignores it.
     """
     kernel = np.ascontiguousarray(kernel, np.float32)
-    votes, margins = np.zeros((2, len(Cs), len(kernel), n_classes))
-    _vote(kernel, train, labels, np.array(Cs, float), tolerance, votes, margins)
-    _require_convergence(margins, max(Cs))
-    votes[..., np.bincount(labels, minlength=n_classes) == 0] = -1
+    weights, biases = pair_weights(kernel, train, labels, n_classes, Cs, tolerance)
+    decisions = np.empty((len(Cs), len(kernel), biases.shape[1]))
+    _decide(kernel, weights, biases, decisions)
+    return vote(decisions, n_classes)
+
+
+def pair_weights(
+    kernel: np.ndarray,
+    train: np.ndarray,
+    labels: np.ndarray,
+    n_classes: int,
+    Cs: Sequence[float],
+    tolerance: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """(C, pairs, train) weights and (C, pairs) biases. A positive decision is for the first class."""
+    pairs = _pairs(n_classes)
+    weights, biases = np.zeros((len(Cs), len(pairs), len(train))), np.empty((len(Cs), len(pairs)))
+    kernel = np.ascontiguousarray(kernel, np.float32)
+    _fit_pairs(kernel, train, labels, pairs, np.array(Cs, float), tolerance, weights, biases)
+    _require_convergence(biases, max(Cs))
+    return weights, biases
+
+
+@cache
+def _pairs(n_classes: int) -> np.ndarray:
+    return np.array(list(combinations(range(n_classes), 2)))
+
+
+def vote(decisions: np.ndarray, n_classes: int) -> np.ndarray:
+    """From (..., pairs) decisions to (..., classes) scores."""
+    first, second = np.eye(n_classes)[_pairs(n_classes).T]
+    margins = decisions @ (first - second)
+    votes = (decisions > 0) @ (first - second) + second.sum(axis=0)
     return votes + margins / (3 * (np.abs(margins) + 1))
 
 
@@ -58,44 +89,51 @@ def _require_convergence(values: np.ndarray | float, C: float) -> None:
         raise VoxelgramError(f"An SVM did not converge with C up to {C:g}. Lower --C.")
 
 
-@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
-def _vote(
+@njit(cache=True, nogil=True)
+def _fit_pairs(
     kernel: np.ndarray,
     train: np.ndarray,
     labels: np.ndarray,
+    pairs: np.ndarray,
     Cs: np.ndarray,
     tolerance: float,
-    votes: np.ndarray,
-    margins: np.ndarray,
+    all_weights: np.ndarray,
+    biases: np.ndarray,
 ) -> None:
-    pair = np.empty(len(train), np.uint32)
-    for first in range(votes.shape[2]):
-        for second in range(first + 1, votes.shape[2]):
-            n = firsts = 0
-            for k, label in enumerate(labels):
-                if label in (first, second):
-                    pair[n], n, firsts = k, n + 1, firsts + (label == first)
-            if firsts == 0 or firsts == n:
-                continue
-            square, residuals = np.empty((n, n), np.float32), np.empty(n)
+    rows = np.empty(len(train), np.uint32)
+    for p in range(len(pairs)):
+        first, second, n, firsts = pairs[p, 0], pairs[p, 1], 0, 0
+        for k, label in enumerate(labels):
+            if label in (first, second):
+                rows[n], n, firsts = k, n + 1, firsts + (label == first)
+        if firsts == 0 or firsts == n:  # a class that is absent loses
+            for c in range(len(Cs)):
+                biases[c, p] = 1 if firsts else -1
+            continue
+        square, residuals = np.empty((n, n), np.float32), np.empty(n)
+        for i in range(n):
+            row, residuals[i] = kernel[train[rows[i]]], 1 if labels[rows[i]] == first else -1
+            for j in range(n):
+                square[i, j] = row[rows[j]]
+        weights, low, high = np.zeros(n), np.zeros(n), np.zeros(n)
+        for c, C in enumerate(Cs):
             for i in range(n):
-                row, residuals[i] = kernel[train[pair[i]]], 1 if labels[pair[i]] == first else -1
-                for j in range(n):
-                    square[i, j] = row[pair[j]]
-            weights, low, high, spread = np.zeros(n), np.zeros(n), np.zeros(n), np.zeros(len(train))
-            for c, C in enumerate(Cs):
-                for i in range(n):
-                    low[i], high[i] = (0.0, C) if labels[pair[i]] == first else (-C, 0.0)
-                bias = _solve(square, low, high, 0.0, tolerance, weights, residuals)
-                for i in range(n):
-                    spread[pair[i]] = weights[i]
-                for subject in range(len(kernel)):
-                    decision = bias
-                    for k in range(len(train)):
-                        decision += spread[k] * kernel[subject, k]
-                    votes[c, subject, first if decision > 0 else second] += 1
-                    margins[c, subject, first] += decision
-                    margins[c, subject, second] -= decision
+                low[i], high[i] = (0.0, C) if labels[rows[i]] == first else (-C, 0.0)
+            biases[c, p] = _solve(square, low, high, 0.0, tolerance, weights, residuals)
+            for i in range(n):
+                all_weights[c, p, rows[i]] = weights[i]
+
+
+@njit(cache=True, nogil=True, fastmath={"reassoc", "contract"})
+def _decide(kernel: np.ndarray, weights: np.ndarray, biases: np.ndarray, out: np.ndarray) -> None:
+    """In float64, without a float64 copy of the kernel."""
+    for subject in range(len(kernel)):
+        for c in range(len(weights)):
+            for p in range(weights.shape[1]):
+                decision = biases[c, p]
+                for k in range(kernel.shape[1]):
+                    decision += weights[c, p, k] * kernel[subject, k]
+                out[c, subject, p] = decision
 
 
 @njit(cache=True, nogil=True, inline="always")

@@ -52,7 +52,7 @@ def grams(
     n, matrices = len(scans), len(views.keys)
     sums = 8 * matrices * n**2 / resources.threads_per_worker  # in tiles, and then assembled
     resources.require(1.2 * sums, f"the matrices of {n} scans", "use fewer --methods")
-    order = np.argsort([s.tr if s.tr in pipeline.common_trs else 0 for s in scans], kind="stable")
+    order = pipeline.by_frame(scans)
     held, working = _bytes_per_voxel(pipeline, scans, views)
 
     # A third of a thread's memory each: sums of products, the block read, and work on a part of it.
@@ -112,7 +112,7 @@ def _sum_blocks(
     sums = [ProductSum(total) for total in totals]
     tiles, statistics = [rows] if rows == columns else [rows, columns], statistics[job.order]
     for box in blocks:
-        sides = [_read(job.pipeline, job.scans[tile], statistics[tile], box) for tile in tiles]
+        sides = [job.pipeline.grouped(job.scans[tile], statistics[tile], box) for tile in tiles]
         for part in even_slices(sides[0][0].level.shape[1], job.part):
             _add_part(sums, job.views, [[group.voxels(part) for group in side] for side in sides])
         del sides  # before the next block is read
@@ -124,14 +124,6 @@ def _sum_blocks(
 def _add_part(sums: list[ProductSum], views: Views, sides: list[list[Waves]]) -> None:
     for own, *seen in zip(sums, *map(views.of, sides), strict=True):
         own.add(seen)
-
-
-def _read(
-    pipeline: Pipeline, scans: list[StoredScan], statistics: np.ndarray, box: Box
-) -> list[Waves]:
-    runs = itertools.groupby(range(len(scans)), lambda i: pipeline.frame(scans[i]))
-    members = [list(run) for _, run in runs]
-    return [pipeline.waves([scans[i] for i in run], statistics[run], box) for run in members]
 
 
 def assemble_grams(

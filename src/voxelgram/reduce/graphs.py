@@ -44,9 +44,7 @@ def even_slices(size: int, most: float) -> list[slice]:
     return [slice(int(a), int(b)) for a, b in pairwise(edges)]
 
 
-def batches(
-    items: Sequence[T], count: int, sizes: Sequence[float] | None = None
-) -> list[Sequence[T]]:
+def batches(items: Sequence[T], count: int, sizes: Sequence | None = None) -> list[Sequence[T]]:
     """Up to `count` runs of `items`, of nearly equal size."""
     weights = np.ones(len(items)) if sizes is None else np.array(sizes)
     batch = (np.cumsum(weights) - weights / 2) * count // weights.sum()

@@ -4,6 +4,7 @@ from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import groupby
 
 import numpy as np
 
@@ -102,11 +103,19 @@ class Pipeline:
             rest *= scale[..., None].astype(np.float32)
         return means * len(self.time.times) ** 0.5
 
-    def waves(self, scans: Sequence[StoredScan], statistics: np.ndarray, box: Box) -> Waves:
-        """The masked voxels of a box, for scans that share a frame."""
+    def by_frame(self, scans: Sequence[StoredScan]) -> np.ndarray:
+        """An order in which the scans that share a frame stand together."""
+        return np.argsort([s.tr if s.tr in self.common_trs else 0 for s in scans], kind="stable")
+
+    def grouped(self, scans: Sequence[StoredScan], statistics: np.ndarray, box: Box) -> list[Waves]:
+        """The masked voxels of a box, for each run of scans that share a frame."""
+        runs = [list(run) for _, run in groupby(range(len(scans)), lambda i: self.frame(scans[i]))]
+        return [self._waves([scans[i] for i in run], statistics[run], box) for run in runs]
+
+    def _waves(self, scans: Sequence[StoredScan], statistics: np.ndarray, box: Box) -> Waves:
         frame, inside = self.frame(scans[0]), self.mask[box]
         if not self.time:
-            level = np.stack([self.maps(scan, box, float).ravel() for scan in scans])
+            level = np.stack([self.maps(scan, box, float).T.ravel() for scan in scans])
             return Waves(level, np.empty((*level.shape, 0), np.float32), frame)
         means, variances = np.empty((2, len(scans), np.count_nonzero(inside)))
         rest = np.empty((*means.shape, frame.basis.shape[1]), np.float32)

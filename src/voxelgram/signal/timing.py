@@ -47,7 +47,11 @@ class TimeGrid:
         return math.ceil(self.duration / tr - SLACK)
 
     def require_long_enough(
-        self, names: Sequence[str], trs: Sequence[float], lengths: Sequence[int]
+        self,
+        names: Sequence[str],
+        trs: Sequence[float],
+        lengths: Sequence[int],
+        mend: str = "Leave them out, or lower --duration.",
     ) -> None:
         if short := [
             f"{name} ({length * tr:g} s)"
@@ -55,8 +59,7 @@ class TimeGrid:
             if length < self.samples(tr)
         ]:
             raise VoxelgramError(
-                f"These scans are shorter than {self.duration:g} s: {listing(short)}. "
-                "Leave them out, or lower --duration."
+                f"These scans are shorter than {self.duration:g} s: {listing(short)}. {mend}"
             )
 
     def interpolation(self, tr: float) -> np.ndarray:

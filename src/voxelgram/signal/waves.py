@@ -40,6 +40,12 @@ class Waves:
     def voxels(self, part: slice) -> "Waves":
         return Waves(self.level[:, part], self.rest[:, part], self.frame)
 
+    def expanded(self, dtype: type = np.float32) -> np.ndarray:
+        """(scans, voxels, points)."""
+        values = (self.rest @ self.frame.basis.T.astype(np.float32)).astype(dtype, copy=False)
+        values += (self.level[..., None] * self.frame.axis).astype(dtype, copy=False)
+        return values
+
 
 @lru_cache(maxsize=16)
 def grid_frame(points: int) -> Frame:

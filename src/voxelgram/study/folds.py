@@ -17,7 +17,7 @@ HOLDOUT = "holdout"
 
 @dataclass(frozen=True)
 class Folds:
-    """Each row's fold. The holdout, if there is one, is the last, and is never trained on."""
+    """Each row's fold. After them may come one that trains on all, and tests any holdout."""
 
     of_row: np.ndarray
     names: list[str]
@@ -26,6 +26,10 @@ class Folds:
 
     def __len__(self) -> int:
         return len(self.names)
+
+    @property
+    def n_cv(self) -> int:
+        return int(self.of_row[: self.n_training].max()) + 1
 
     def train(self, fold: int) -> np.ndarray:
         return np.flatnonzero(self.of_row[: self.n_training] != fold)
@@ -45,6 +49,7 @@ def make_folds(
     fold_column: str | None,
     groups: str | None,
     seed: int,
+    final: bool = False,
 ) -> Folds:
     """Stratified folds, in which no subject, group or copy of a scan is split."""
     n, total = sample.n_training, len(sample.table)
@@ -66,7 +71,7 @@ def make_folds(
     if len(names) < 2:
         raise VoxelgramError("Cross-validation needs at least two folds, and these rows give one.")
     of_row = np.concatenate([of_row, np.full(total - n, len(names))])
-    return Folds(of_row, names + [HOLDOUT] * (total > n), units, n)
+    return Folds(of_row, names + ([HOLDOUT] if total > n else ["all"] * final), units, n)
 
 
 def deal(units: np.ndarray, strata: np.ndarray, folds: int, seed: int) -> np.ndarray:

@@ -4,6 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any
 
+import nibabel as nib
 import numpy as np
 from rich.console import Console
 
@@ -103,3 +104,19 @@ def describe(pipeline: Pipeline, console: Console) -> dict[str, object]:
         facts |= {"time_points": len(time.times), "normalize": pipeline.normalize}
     console.print("Signal: " + ", ".join(f"{k.replace('_', ' ')} {v}" for k, v in facts.items()))
     return facts
+
+
+def as_images(
+    maps: Mapping[str, np.ndarray], pipeline: Pipeline, origin: Origin
+) -> dict[str, nib.Nifti1Image]:
+    """From values for the mask's voxels, each with its tissues in turn, to the input's grid."""
+    endings = [f"_{(origin.tissues or [])[i]}" for i in pipeline.tissues] or [""]
+    images = {}
+    for name, values in maps.items():
+        for ending, own in zip(endings, values.reshape(-1, len(endings)).T, strict=True):
+            volume = np.zeros(pipeline.mask.shape, np.float32)
+            volume[pipeline.mask] = own
+            images[name + ending] = nib.Nifti1Image(
+                pipeline.space.on_source(volume), origin.grid.affine
+            )
+    return images

@@ -11,6 +11,19 @@ from voxelgram.errors import VoxelgramError, listing
 from voxelgram.study.folds import Folds
 
 MOST_CLASSES = 20
+CONTROL_NAMES = (
+    "control",
+    "controls",
+    "healthy",
+    "hc",
+    "cn",
+    "nc",
+    "td",
+    "tdc",
+    "0",
+    "no",
+    "false",
+)
 
 
 @dataclass(frozen=True)
@@ -18,6 +31,7 @@ class Task:
     name: str
     classes: list[str]
     codes: np.ndarray  # each row's position in `classes`
+    control: int | None = None  # of two classes, if that is known
 
 
 def classification_tasks(
@@ -43,11 +57,19 @@ def classification_tasks(
     if control is not None:
         control = _known(control, classes, "--control")
     if len(classes) == 2:
-        return [Task("two-class", classes, codes)]
+        named = [control] if control else [c for c in classes if c.casefold() in CONTROL_NAMES]
+        return [
+            Task(
+                "two-class",
+                classes,
+                codes,
+                classes.index(str(named[0])) if len(named) == 1 else None,
+            )
+        ]
     tasks = [Task("multi-class", classes, codes)]
     if control is not None:
         is_patient = (codes != classes.index(control)).astype(int)
-        tasks.insert(0, Task("two-class", [control, f"not {control}"], is_patient))
+        tasks.insert(0, Task("two-class", [control, f"not {control}"], is_patient, 0))
     return tasks
 
 

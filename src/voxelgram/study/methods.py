@@ -8,6 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from voxelgram.learn import kernels
+from voxelgram.learn.confounds import DistanceCleaner
 from voxelgram.learn.distances import rbf
 from voxelgram.learn.phenotypes import Phenotypes
 from voxelgram.learn.svm import class_scores
@@ -33,6 +34,9 @@ METHODS_FOR_MAPS = ("pca-st", "kpca-st")
 CS = (0.1, 1.0, 10.0, 100.0)
 WIDTHS = (1.0, 2.0, 0.5)  # times the median distance between training subjects
 WEIGHTS = (0.5, 0.1, 0.9)  # imaging's share of the variance, beside phenotypes
+
+
+FINAL_TOLERANCE = 1e-4  # tighter than the search's, so that rounding seldom moves a prediction
 
 
 class Setting(NamedTuple):
@@ -70,19 +74,23 @@ class Model:
     table: str | None = None
 
     @classmethod
-    def of(cls, row: Row, options: SVMOptions) -> "Model":
+    def of(cls, row: Row, options: SVMOptions, rival: str | None) -> "Model":
         if row.inputs == "phenotypes":
             return cls(options, table=row.method)
         domain, reduction = IMAGING_METHODS[row.method]
         # With all its components, PCA only turns the data, which a linear SVM does not notice.
         if reduction == "pca-st" and options.st_components is None:
             reduction = None
-        return cls(options, domain, reduction, "phenotypes" if row.inputs == "both" else None)
+        return cls(options, domain, reduction, rival if row.inputs == "both" else None)
+
+    @property
+    def is_kernel(self) -> bool:
+        return self.reduction == "kpca-st"
 
     @property
     def settings(self) -> list[Setting]:
         given = self.options
-        widths = WIDTHS if self.reduction == "kpca-st" and given.sigma is None else [None]
+        widths = WIDTHS if self.is_kernel and given.sigma is None else [None]
         weights: Sequence[float | None] = [None]
         if self.domain and self.table:
             weights = (
@@ -105,14 +113,14 @@ class Model:
             (key, [s.C for s in run]) for key, run in itertools.groupby(settings, lambda s: s[:2])
         ]
         found: list[list[np.ndarray]] = [[] for _ in tasks]
-        mixes = self._kernels(evidence, fold, train, [key for key, _ in runs])
+        mixes = self.kernels(evidence, fold, train, [key for key, _ in runs])
         for kernel, (_, Cs) in zip(mixes, runs, strict=True):
             for task, own in zip(tasks, found, strict=True):
                 labels = task.codes[train]
                 own.append(class_scores(kernel, train, labels, len(task.classes), Cs, tolerance))
         return [np.concatenate(own) for own in found]
 
-    def _kernels(
+    def kernels(
         self, evidence: Evidence, fold: int, train: np.ndarray, mixes: Sequence[tuple]
     ) -> Iterator[np.ndarray]:
         """One for each (width, weight)."""
@@ -122,15 +130,13 @@ class Model:
         if not self.domain:
             yield table
             return
-        view = self.domain, fold if self.reduction == "pca-t" else None
-        squares = evidence.distances[view].take(train, axis=1)
-        if self.reduction == "kpca-st":
-            unit = self.options.sigma or kernels.median_distance(squares, train)
+        squares, _ = self.squares(evidence, fold, train)
+        unit = self.sigma(squares, train) if self.is_kernel else 0
         for width, run in itertools.groupby(mixes, lambda mix: mix[0]):
-            if self.reduction == "kpca-st":
-                imaging = self._reduced(rbf(squares, unit * (width or 1)), train)
+            if self.is_kernel:
+                imaging = self.reduced(rbf(squares, unit * (width or 1)), train)
             else:
-                imaging = self._reduced(np.multiply(squares, -0.5, out=squares), train)
+                imaging = self.reduced(np.multiply(squares, -0.5, out=squares), train)
             for _, weight in run:
                 if not self.table:
                     yield imaging
@@ -140,19 +146,38 @@ class Model:
                     mixed *= weight or 1
                     yield mixed
 
-    def _reduced(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
+    def squares(
+        self, evidence: Evidence, fold: int, train: np.ndarray
+    ) -> tuple[np.ndarray, DistanceCleaner | None]:
+        """Squared distances to the training scans, with any confounds taken out."""
+        assert self.domain
+        view = self.domain, fold if self.reduction == "pca-t" else None
+        squares = evidence.distances[view].take(train, axis=1)
+        if (confounds := evidence.tables.get("confounds")) is None:
+            return squares, None
+        cleaner = DistanceCleaner.fit(squares, confounds, train)
+        return cleaner.transform(squares, confounds.values), cleaner
+
+    def sigma(self, squares: np.ndarray, train: np.ndarray) -> float:
+        """At a width of one."""
+        return self.options.sigma or kernels.median_distance(squares, train)
+
+    def reduced(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
         """The inner products of the component scores."""
         if self.options.st_components and self.reduction in ("pca-st", "kpca-st"):
             scores = kernels.component_scores(kernel, train, self.options.st_components)
             kernel = scores @ scores[train].T
-        if self.options.as_published and self.reduction == "kpca-st":
+        if self.options.as_published and self.is_kernel:
             kernel = kernels.centered(kernel, train)
             kernel = kernel @ kernel[train]  # the paper does not divide by the eigenvalues' roots
         return self._scaled(kernel, train)
 
+    def scale(self, kernel: np.ndarray, train: np.ndarray) -> float:
+        """What makes the variances of the kernel's features add up to one."""
+        if self.options.as_published and not self.options.imaging_weight:
+            return 1
+        variance = kernels.total_variance(kernel, train)
+        return 1 / variance if variance > 0 else 1
+
     def _scaled(self, kernel: np.ndarray, train: np.ndarray) -> np.ndarray:
-        """In place, so that its features' variances add up to one."""
-        if not self.options.as_published or self.options.imaging_weight:
-            variance = kernels.total_variance(kernel, train)
-            kernel /= variance if variance > 0 else 1
-        return kernel
+        return np.multiply(kernel, self.scale(kernel, train), out=kernel)

@@ -1,98 +1,120 @@
-"""How well a row predicted, and whether one row beats another."""
+"""How well a row predicted, how sure that is, and whether one row beats another."""
 
-import itertools
 from collections.abc import Callable, Sequence
 
 import numpy as np
-import pandas as pd
 from scipy import stats
 
 from voxelgram.study.folds import Folds
 
+Metrics = Callable[[np.ndarray], dict[str, float]]  # of the scans at these positions
 
-def with_spread(
-    name: str, metric: Callable[[np.ndarray], float], fold_of_row: np.ndarray
-) -> dict[str, float]:
-    """A metric of all rows together, and its standard deviation between folds."""
-    by_fold = pd.Series([metric(fold_of_row == fold) for fold in np.unique(fold_of_row)])
-    return {name: metric(np.ones(len(fold_of_row), bool)), f"{name}_sd": by_fold.std()}
+MOST_BLOCKS = 25
+BOUNDS = {"r": (-1, 1), "mse": (0, np.inf), "mae": (0, np.inf)}  # the others lie between 0 and 1
 
 
 def classification_metrics(
-    observed: np.ndarray, predicted: np.ndarray, scores: np.ndarray, fold_of_row: np.ndarray
+    observed: np.ndarray,
+    predicted: np.ndarray,
+    scores: np.ndarray,
+    fold_of_row: np.ndarray,
+    control: int | None = None,
 ) -> dict[str, float]:
-    correct = observed == predicted
-
-    def balanced_accuracy(rows: np.ndarray) -> float:
-        sizes = np.bincount(observed[rows])
-        return (np.bincount(observed[rows], correct[rows])[sizes > 0] / sizes[sizes > 0]).mean()
-
-    # Scores from different folds' models are not on one scale, so pairs are ranked within folds.
-    by_fold = [
-        _ranked_pairs(observed[r], scores[r])
-        for r in fold_of_row == np.unique(fold_of_row)[:, None]
-    ]
-    pairs = np.sum(by_fold, axis=0) if np.any(by_fold) else _ranked_pairs(observed, scores)
-    return {
-        **with_spread("accuracy", lambda rows: correct[rows].mean(), fold_of_row),
-        **with_spread("balanced_accuracy", balanced_accuracy, fold_of_row),
-        "auc": _auc(pairs),
-        "auc_sd": pd.Series(map(_auc, by_fold)).std(),
+    classes, correct = scores.shape[1], observed == predicted
+    sizes = np.bincount(observed, minlength=classes)
+    recalls = np.where(
+        sizes, np.bincount(observed, correct, classes) / np.maximum(sizes, 1), np.nan
+    )
+    found = {
+        "accuracy": correct.mean(),
+        "balanced_accuracy": np.nanmean(recalls),
+        "auc": _auc(observed, scores, fold_of_row),
     }
+    if control is not None:
+        found |= {"sensitivity": recalls[1 - control], "specificity": recalls[control]}
+    return found
 
 
-def regression_metrics(
-    observed: np.ndarray, predicted: np.ndarray, fold_of_row: np.ndarray
-) -> dict[str, float]:
-    def r(rows: np.ndarray) -> float:
-        pair = np.array([observed[rows], predicted[rows]])
-        return np.corrcoef(pair)[0, 1] if rows.sum() > 2 and np.ptp(pair, axis=1).all() else np.nan
-
-    errors = predicted - observed
-    return {
-        **with_spread("r", r, fold_of_row),
-        **with_spread("mse", lambda rows: (errors[rows] ** 2).mean(), fold_of_row),
-        **with_spread("mae", lambda rows: np.abs(errors[rows]).mean(), fold_of_row),
-    }
-
-
-def _ranked_pairs(observed: np.ndarray, scores: np.ndarray) -> np.ndarray:
-    """For each class, the pairs of a member and another subject: those ranked rightly, and all."""
+def _auc(observed: np.ndarray, scores: np.ndarray, fold_of_row: np.ndarray) -> float:
+    """Scores from different folds' models are not on one scale, so pairs are ranked within folds."""
     members = observed[:, None] == np.arange(scores.shape[1])
-    sizes = members.sum(axis=0)
-    rightly = (stats.rankdata(scores, axis=0) * members).sum(axis=0) - sizes * (sizes + 1) / 2
-    return np.array([rightly, sizes * (len(observed) - sizes)])
+    for fold in (np.unique(fold_of_row, return_inverse=True)[1], np.zeros_like(observed)):
+        sizes = np.bincount(fold)
+        inside = np.stack([np.bincount(fold, own) for own in members.T], axis=1)
+        pairs = (inside * (sizes[:, None] - inside)).sum(axis=0)
+        if pairs.any():  # else each fold has one class, as under leave-one-out
+            # One ranking serves all folds: each fold's scores are lifted above those before it.
+            ranks = stats.rankdata(scores + fold[:, None] * (np.ptp(scores) + 1), axis=0)
+            ranks -= (np.cumsum(sizes) - sizes)[fold, None]
+            rightly = (ranks * members).sum(axis=0) - (inside * (inside + 1) / 2).sum(axis=0)
+            return float(np.mean(rightly[pairs > 0] / pairs[pairs > 0]))
+    return np.nan
 
 
-def _auc(pairs: np.ndarray) -> float:
-    rightly, total = pairs[:, pairs[1] > 0]
-    return float(np.mean(rightly / total)) if total.size else np.nan
+def regression_metrics(observed: np.ndarray, predicted: np.ndarray) -> dict[str, float]:
+    errors, varies = predicted - observed, np.ptp(observed) and np.ptp(predicted)
+    return {
+        "r": np.corrcoef(observed, predicted)[0, 1] if len(errors) > 2 and varies else np.nan,
+        "mse": np.mean(errors**2),
+        "mae": np.mean(np.abs(errors)),
+    }
 
 
-def paired_tests(
-    merits: Sequence[np.ndarray], rows: np.ndarray, folds: Folds
-) -> list[tuple[int, int, float, float]]:
-    """For each pair of `merits`: their positions, their mean difference and its two-sided p.
+def blocks_of(rows: np.ndarray, folds: Folds) -> tuple[np.ndarray, float]:
+    """The rows' nearly independent blocks, and what overlapping training sets add to a variance.
 
-    Folds share training subjects, so the variance between them is corrected as Nadeau and Bengio
-    (2003) propose. A holdout's subjects are independent, and get a plain paired t-test.
+    A mean of k folds has their variance times 1/k + 1/(k - 1) (Nadeau and Bengio 2003). A
+    holdout's subjects are independent.
     """
     is_holdout = rows[0] >= folds.n_training
-    _, block = np.unique((folds.units if is_holdout else folds.of_row)[rows], return_inverse=True)
-    means = [np.bincount(block, merit) / np.bincount(block) for merit in merits]
-    count = block.max() + 1
-    tests = []
-    for a, b in itertools.combinations(range(len(merits)), 2):
-        differences, p = means[a] - means[b], np.nan
-        if not differences.any():
-            p = 1.0
-        elif count > 1:
-            variance = differences.var(ddof=1) * (
-                1 / count + (0 if is_holdout else 1 / (count - 1))
+    block = np.unique((folds.units if is_holdout else folds.of_row)[rows], return_inverse=True)[1]
+    return block, 0 if is_holdout else 1 / block.max()
+
+
+def with_uncertainty(
+    repeats: Sequence[tuple[Metrics, Folds]], rows: np.ndarray
+) -> dict[str, float]:
+    """Each metric's mean over the repeats, its SD between folds, and its 95% interval.
+
+    The interval is a jackknife over folds, or over a holdout's subjects, widened for the overlap.
+    """
+    whole, by_fold, variances = [], [], []
+    for metrics, folds in repeats:
+        block, overlap = blocks_of(rows, folds)
+        count = block.max() + 1
+        if overlap and count <= MOST_BLOCKS:
+            by_fold += [list(metrics(rows[block == i]).values()) for i in range(count)]
+        block, kept = block % MOST_BLOCKS, min(count, MOST_BLOCKS)
+        whole.append(metrics(rows))
+        if kept > 1:
+            without = [list(metrics(rows[block != i]).values()) for i in range(kept)]
+            variances.append(
+                np.var(without, axis=0) * (kept - 1) * (1 / len(repeats) + count * overlap)
             )
-            # With no spread at all, only the agreement in sign is evidence.
-            p = 2.0 ** (1 - count)
-            if variance > 1e-20 * differences.mean() ** 2:
-                p = 2 * stats.t.sf(abs(differences.mean()) / np.sqrt(variance), count - 1)
-        tests.append((a, b, float(np.mean(merits[a]) - np.mean(merits[b])), float(p)))
-    return tests
+    found: dict[str, float] = {}
+    for i, name in enumerate(whole[0]):
+        value, spread = (
+            np.mean([own[name] for own in whole]),
+            [own[i] for own in by_fold if own[i] == own[i]],
+        )
+        reach = (
+            stats.t.ppf(0.975, kept - 1) * np.sqrt(np.mean(variances, axis=0)[i])
+            if variances
+            else np.nan
+        )
+        low, high = np.clip([value - reach, value + reach], *BOUNDS.get(name, (0, 1)))
+        sd = np.std(spread, ddof=1) if len(spread) > 1 else np.nan
+        found |= {name: value, f"{name}_sd": sd, f"{name}_low": low, f"{name}_high": high}
+    return found
+
+
+def paired_p(differences: np.ndarray, overlap: float) -> np.ndarray:
+    """Two-sided, for each row of (pairs, blocks) differences in merit."""
+    count, means = differences.shape[1], differences.mean(axis=1)
+    if count < 2:
+        return np.full(len(means), np.nan)
+    errors = np.sqrt(differences.var(axis=1, ddof=1) * (1 / count + overlap))
+    varies = errors > 1e-10 * np.abs(means)
+    p = 2 * stats.t.sf(np.abs(means) / np.where(varies, errors, 1), count - 1)
+    # With no spread at all, only the agreement in sign is evidence.
+    return np.where(varies | (means == 0), p, 2.0 ** (1 - count))

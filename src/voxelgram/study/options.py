@@ -8,6 +8,8 @@ from voxelgram.study.tables import Row
 
 Names: TypeAlias = str | Sequence[str] | None
 
+AUTO = "auto"
+
 # What a preset may set, and so cannot be a default in a signature.
 DEFAULTS = {"folds": 10, "average": 1}
 
@@ -33,22 +35,29 @@ def with_preset(
 
 
 def choose_rows(
-    methods: Sequence[str], offered: Sequence[str], tables: Sequence[str], learners: Sequence[str]
-) -> list[Row]:
-    """The phenotype and site rows come with any method, since they are what it has to beat."""
-    known = [*offered, *tables, "baseline"]
-    methods = [method.casefold() for method in methods]
+    methods: Sequence[str], offered: Sequence[str], rivals: Sequence[str], learners: Sequence[str]
+) -> dict[Row, list[Row]]:
+    """Each row of the study, with the rows that it chooses among: itself, except for `auto`.
+
+    The phenotype and site rows come with any method, since they are what it has to beat.
+    """
+    known = [*offered, *[AUTO] * bool(offered), *rivals, "baseline"]
+    methods = [method.casefold() for method in methods] or known
     if unknown := [method for method in methods if method not in known]:
         raise VoxelgramError(
             f"No method {listing(unknown)} for these inputs: use {listing(known, 12)}."
         )
-    if not (offered or tables):
+    if not (offered or rivals):
         raise VoxelgramError("A table alone has no scans, so name its inputs with --phenotypes.")
-    rows = [Row(table, learner, "phenotypes") for table in tables for learner in learners]
-    return rows + [
-        Row(method, learner, inputs)
-        for inputs in (["imaging", "both"] if "phenotypes" in tables else ["imaging"])
-        for method in offered
-        if method in methods or not methods
-        for learner in learners
-    ]
+    plain = [Row(rival, learner, "phenotypes") for rival in rivals for learner in learners]
+    rows, named = {row: [row] for row in plain}, [own for own in offered if own in methods]
+    for inputs in ["imaging", "both"] if rivals else ["imaging"]:
+        own = [Row(method, learner, inputs) for method in named or offered for learner in learners]
+        rows |= {row: [row] for row in own if named}
+        if AUTO in methods:
+            # Listed first, the phenotypes alone win any tie with the scans.
+            simpler = plain[: len(learners)] if inputs == "both" else []
+            rows[Row(AUTO, learners[0] if len(learners) == 1 else AUTO, inputs)] = simpler + own
+    if not rows:
+        raise VoxelgramError("These --methods leave nothing to fit. Add one, or --phenotypes.")
+    return rows

@@ -15,7 +15,7 @@ from voxelgram.cohort.scan import StoredScan
 from voxelgram.learn.voxelwise import correlations, regional_sums
 from voxelgram.learn.watershed import MAX_REGIONS, find_regions
 from voxelgram.reduce.blocks import Block, plan_blocks, read_block
-from voxelgram.reduce.graphs import constant, even_slices, item, tree_sum
+from voxelgram.reduce.graphs import batches, constant, even_slices, item, tree_sum
 from voxelgram.reduce.lazy import gram_block
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.signal.space import Box
@@ -53,11 +53,10 @@ class RegionPasses:
         self,
         pipeline: Pipeline,
         scans: Sequence[StoredScan],
-        y: np.ndarray,
         members: Sequence[np.ndarray],
         cluster: Cluster,
     ) -> None:
-        self.y, self.members, self.cluster = y, members, cluster
+        self.members = members
         self.shape = (len(pipeline.tissues), *pipeline.mask.shape)
         resources, values = cluster.resources, len(pipeline.tissues) * int(pipeline.mask.sum())
         memory = resources.bytes_per_thread * resources.threads
@@ -66,7 +65,7 @@ class RegionPasses:
         resources.require(2 * bags * per_bag, "one fold's regions", "raise --average")
         self.batches = even_slices(len(members), min(memory / 3 / per_bag, BAGS_AT_ONCE) / bags)
         boxes = plan_blocks(pipeline, len(scans), 8, resources)
-        self.key = f"part-{key_of(pipeline.key, [scan.digest for scan in scans], y, boxes)}"
+        self.key = f"part-{key_of(pipeline.key, [scan.digest for scan in scans], boxes)}"
         shared = constant(pipeline), constant(scans)
         self.sources = [dask.delayed(Source)(*shared, constant(box)) for box in boxes]
         fits_in_memory = 4 * len(scans) * values < SHARE_FOR_BLOCKS * memory
@@ -78,7 +77,11 @@ class RegionPasses:
             self.sources = cluster.persist(blocks, blocks, "Reading maps")
 
     def run(
-        self, with_gram: bool, fit: Callable[[int, Delayed, Delayed, Delayed], Delayed]
+        self,
+        y: np.ndarray,
+        with_gram: bool,
+        fit: Callable[[int, Delayed, Delayed, Delayed], Delayed],
+        cluster: Cluster,
     ) -> tuple[list[Any], np.ndarray, Delayed | None]:
         """Run each fold's `fit(fold, sums, labels, positions)`, which gives a result and maps.
 
@@ -89,13 +92,13 @@ class RegionPasses:
         for number, batch in enumerate(self.batches):
             title = f" {number + 1}/{len(self.batches)}" * (len(self.batches) > 1)
             folds = range(len(self.members))[batch]
-            bags = constant((self.y, [self.members[fold] for fold in folds]))
+            bags = constant((y, [self.members[fold] for fold in folds]))
             share_reads = with_gram and number == 0
             task = dask.delayed(correlate_block, nout=3)
             maps, positions, products = zip(
                 *(
                     task(source, bags, share_reads, part)
-                    for source, part in self._parts(batch, "maps")
+                    for source, part in self._parts(cluster.cache, y, batch, "maps")
                 ),
                 strict=True,
             )
@@ -104,7 +107,7 @@ class RegionPasses:
                 dask.delayed(watershed)([block[i] for block in maps], where, self.shape)
                 for i in range(len(folds))
             ]
-            where, total, *regions = self.cluster.persist(
+            where, total, *regions = cluster.persist(
                 [where, tree_sum(products), *regions], positions, f"Regions{title}"
             )
             gram = total if share_reads else gram
@@ -112,27 +115,26 @@ class RegionPasses:
                 dask.delayed(sum_regions)(
                     source, [item(own, i) for own in regions], self.shape[0], part
                 )
-                for i, (source, part) in enumerate(self._parts(batch, "sums"))
+                for i, (source, part) in enumerate(self._parts(cluster.cache, y, batch, "sums"))
             ]
-            (sums,) = self.cluster.persist([tree_sum(parts)], parts, f"Regional sums{title}")
+            (sums,) = cluster.persist([tree_sum(parts)], parts, f"Regional sums{title}")
             ends = np.cumsum([0, *(len(self.members[fold]) for fold in folds)]).tolist()
             fits = [
                 fit(fold, item(sums, slice(*ends[i : i + 2])), regions[i], where)
                 for i, fold in enumerate(folds)
             ]
             outputs = [*(item(own, 0) for own in fits), tree_sum([item(own, 1) for own in fits])]
-            *found, maps_total = self.cluster.compute(outputs, f"Fitting regions{title}")
+            *found, maps_total = cluster.compute(outputs, f"Fitting regions{title}")
             results, painted = results + found, painted + maps_total
-        self.cluster.cache.discard(self.key)
+        cluster.cache.discard(self.key)
         return results, (painted / len(results)).astype(np.float32), gram
 
-    def _parts(self, batch: slice, step: str) -> list[tuple[Delayed, Delayed]]:
+    def _parts(
+        self, cache: Cache, y: np.ndarray, batch: slice, step: str
+    ) -> list[tuple[Delayed, Delayed]]:
         """Each block, and where its result is kept until the study ends."""
-        key = f"{self.key}-{step}-{key_of(*self.members[batch])}"
-        return [
-            (own, constant((self.cluster.cache, f"{key}-{i}")))
-            for i, own in enumerate(self.sources)
-        ]
+        key = f"{self.key}-{step}-{key_of(y, *self.members[batch])}"
+        return [(own, constant((cache, f"{key}-{i}"))) for i, own in enumerate(self.sources)]
 
 
 @one_blas_thread()
@@ -188,3 +190,30 @@ def paint(
         total = sum(by_label[:, bag].take(own[used], axis=1) for bag, own in enumerate(block))
         painted[:, where[used]] = total / len(block)
     return painted.reshape(-1, *shape)
+
+
+def sums_of_saved_regions(
+    pipeline: Pipeline,
+    scans: Sequence[StoredScan],
+    positions: np.ndarray,
+    labels: np.ndarray,
+    cluster: Cluster,
+) -> np.ndarray:
+    """(bags, scans, regions), for a saved model's regions."""
+    shared = constant(pipeline), constant(positions), constant(labels)
+    tasks = [
+        dask.delayed(sum_saved_regions)(*shared, constant(own))
+        for own in batches(scans, 8 * cluster.resources.threads)
+    ]
+    return np.concatenate(cluster.compute(tasks, "Predicting"), axis=1)
+
+
+@one_blas_thread()
+def sum_saved_regions(
+    pipeline: Pipeline, positions: np.ndarray, labels: np.ndarray, scans: Sequence[StoredScan]
+) -> np.ndarray:
+    whole, sums = np.zeros((len(pipeline.tissues), *pipeline.mask.shape), np.float32), []
+    for scan in scans:
+        whole[:, pipeline.mask] = pipeline.maps(scan, pipeline.space.whole)
+        sums.append(regional_sums(whole.ravel()[None, positions], labels, len(whole) * MAX_REGIONS))
+    return np.concatenate(sums, axis=1)

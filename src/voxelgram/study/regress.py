@@ -1,43 +1,21 @@
 """Predict a clinical score by the methods of Wang et al. 2010."""
 
-from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, Unpack
+from typing import Unpack
 
-import dask
-import nibabel as nib
 import numpy as np
-from dask.delayed import Delayed
 from scipy.stats import rankdata
 
-from voxelgram.cluster import Cluster, ClusterOptions, connect, open_console
+from voxelgram.cluster import ClusterOptions
 from voxelgram.cohort.dataset import CohortSource, open_cohort
-from voxelgram.cohort.origin import Origin
 from voxelgram.errors import VoxelgramError
-from voxelgram.learn.bagging import make_bags
-from voxelgram.learn.distances import gram_distances
-from voxelgram.reduce.graphs import constant, item
-from voxelgram.reduce.survey import SERIES
 from voxelgram.signal.masking import MaskSource
-from voxelgram.signal.pipeline import Pipeline
-from voxelgram.study import imaging
-from voxelgram.study.ensembles import (
-    GRAM_METHODS,
-    LEARNERS,
-    FoldFit,
-    Problem,
-    fit_method,
-    fit_regions,
-)
-from voxelgram.study.folds import Folds, make_folds
-from voxelgram.study.inputs import read_tables, require_numbers
-from voxelgram.study.metrics import regression_metrics
+from voxelgram.study.design import Design, conduct
+from voxelgram.study.ensembles import GRAM_METHODS, LEARNERS
+from voxelgram.study.inputs import require_numbers
 from voxelgram.study.options import Names, choose_rows, names, with_preset
-from voxelgram.study.regions import RegionPasses
-from voxelgram.study.results import Study, require_free, start_record
-from voxelgram.study.sample import Sample, draw_sample
-from voxelgram.study.summaries import Summaries
-from voxelgram.study.tables import Outcome, Row, tabulate
+from voxelgram.study.regression import Regression
+from voxelgram.study.results import Study
 from voxelgram.study.visits import at_baseline
 
 PRESETS = {"wang2010": {"folds": "loo", "bag_size": 10, "methods": "regions,pca,lda,isomap"}}
@@ -63,6 +41,11 @@ def regress(
     groups: str | None = None,
     holdout: CohortSource | None = None,
     seed: int = 0,
+    repeats: int = 1,
+    permutations: int = 0,
+    confounds: Names = None,
+    combat: bool = False,
+    model: str | None = None,
     methods: Names = None,
     average: int | None = None,
     mask: MaskSource = None,
@@ -92,122 +75,28 @@ def regress(
         raise VoxelgramError("--learners takes rvr and svr, and --weighting equal or performance.")
     if visit_time and not visits:
         raise VoxelgramError("--visit-time goes with --visits.")
-    if out is not None:
-        require_free(out)
-
     if visits:
         cohort = at_baseline(open_cohort(cohort, id_column=id_column), target, visits, visit_time)
         if holdout is not None:
             holdout = at_baseline(
                 open_cohort(holdout, id_column=id_column), target, visits, visit_time
             )
-    sample = draw_sample(cohort, holdout, target, [*names(phenotypes), site], where, id_column)
-    y = require_numbers(sample.column(target))
-    if np.ptp(y[: sample.n_training]) == 0:
+    design = Design.of(chosen, cohort, holdout)
+    sample, n = design.sample, design.sample.n_training
+    y = require_numbers(sample.column(target), " For classes, use classify.")
+    if np.ptp(y[:n]) == 0:
         raise VoxelgramError(f"Every subject has {target} = {y[0]:g}: nothing to predict.")
-    tables, readings = read_tables(sample, target, names(phenotypes), names(categorical), site)
-    strata = rankdata(y[: sample.n_training], "min") * STRATA // (sample.n_training + 1)
-    splits = make_folds(sample, strata, chosen["folds"], fold_column, groups, seed)
+    strata = rankdata(y[:n], "min") * STRATA // (n + 1)
+    splits = design.folds(strata)
     if min(len(splits.train(fold)) for fold in range(len(splits))) < FEWEST_TO_TRAIN_ON:
         raise VoxelgramError(f"Each fold needs at least {FEWEST_TO_TRAIN_ON} scans to train on.")
-    bags = [
-        make_bags(splits.units, splits.train(fold), chosen["bag_size"], max_bags, seed)
-        for fold in range(len(splits))
-    ]
-    origin, offered = sample.origin, []
-    if origin:
+    offered = []
+    if origin := sample.origin:
         offered = ["regions", *GRAM_METHODS] if origin.tissues else list(GRAM_METHODS)
         if smooth_fwhm is None and origin.tissues:
             chosen["smooth_fwhm"] = SMOOTH_FWHM
-    rows = choose_rows(names(chosen["methods"]), offered, list(tables), learners)
-    problem = Problem(y, splits, bags, tables, rows, weighting, rfe)
-    readings = {target: f"numbers from {y.min():g} to {y.max():g}", **readings}
-    console = open_console(where_to_run.get("quiet", False))
-    record = start_record(chosen, sample, readings, console)
-
-    with connect(**where_to_run) as cluster:
-        fits, maps = _fit_all(problem, sample, imaging.SignalOptions.of(chosen), record, cluster)
-    outcomes = [_baseline(y, splits), *(_outcome(row, y, splits, fits[row]) for row in rows)]
-    study = Study(**tabulate(outcomes, sample, splits), record=record, maps=maps)
-    if out is not None:
-        study.save(out)
-    return study
-
-
-def _fit_all(
-    problem: Problem,
-    sample: Sample,
-    signal: imaging.SignalOptions,
-    record: dict[str, Any],
-    cluster: Cluster,
-) -> tuple[dict[Row, list[FoldFit]], dict[str, nib.Nifti1Image]]:
-    methods = list(dict.fromkeys(row.method for row in problem.rows))
-    from_gram = [method for method in methods if method in GRAM_METHODS]
-    shared = cluster.client.persist(constant(problem))
-    found: list[dict[Row, FoldFit]] = []
-    origin, maps, distances = sample.origin, {}, None
-    if origin and (from_gram or "regions" in methods):
-        pipeline = imaging.plan_pipeline(sample, signal, cluster)
-        record["signal"] = imaging.describe(pipeline, cluster.console)
-        if "regions" in methods:
-            passes = RegionPasses(
-                pipeline, origin.scans, problem.y, [b[0] for b in problem.bags], cluster
-            )
-
-            def fit(fold: int, *regions: Delayed) -> Delayed:
-                return dask.delayed(fit_regions)(shared, fold, *regions, passes.shape)
-
-            found, painted, gram = passes.run(bool(from_gram), fit)
-            maps = _images(painted, problem.rows, origin, pipeline)
-            distances = dask.delayed(gram_distances)(gram)
-        else:
-            summaries = Summaries(origin.scans, pipeline, problem.folds, [SERIES], [], cluster)
-            ((_, matrices),) = summaries.matrices(summaries.plan(), {}, 0)
-            distances = dask.delayed(np.asarray)(item(matrices, (SERIES, None)), float)
-    others = [
-        dask.delayed(fit_method)(shared, fold, method, distances if method in from_gram else None)
-        for method in methods
-        if method != "regions"
-        for fold in range(len(problem.folds))
-    ]
-    found += cluster.compute(others, "Fitting folds") if others else []
-    return {row: [fits[row] for fits in found if row in fits] for row in problem.rows}, maps
-
-
-def _images(
-    painted: np.ndarray, rows: Sequence[Row], origin: Origin, pipeline: Pipeline
-) -> dict[str, nib.Nifti1Image]:
-    learners = [row.learner for row in rows if (row.method, row.inputs) == ("regions", "imaging")]
-    kinds = ["frequency", *(f"direction_{learner}" for learner in learners)]
-    tissues = [(origin.tissues or [])[i] for i in pipeline.tissues]
-    return {
-        f"{kind}_{tissue}": nib.Nifti1Image(pipeline.space.on_source(values), origin.grid.affine)
-        for kind, own in zip(kinds, painted, strict=True)
-        for tissue, values in zip(tissues, own, strict=True)
-    }
-
-
-def _baseline(y: np.ndarray, folds: Folds) -> Outcome:
-    fits = []
-    for fold in range(len(folds)):
-        known, size = y[folds.train(fold)], len(folds.test(fold))
-        fits.append(FoldFit(np.full(size, known.mean()), np.full(size, known.std(ddof=1)), {}))
-    return _outcome(Row("baseline", "mean", "none"), y, folds, fits)
-
-
-def _outcome(row: Row, y: np.ndarray, folds: Folds, fits: Sequence[FoldFit]) -> Outcome:
-    predicted, sd = (
-        folds.join([fit.predicted for fit in fits]),
-        folds.join([fit.sd for fit in fits]),
+    rows = choose_rows(names(chosen["methods"]), offered, design.rivals, learners)
+    reading = f"numbers from {y.min():g} to {y.max():g}"
+    return conduct(
+        design, strata, list(rows), reading, Regression(design, y, rows).evaluate, where_to_run
     )
-    vectors = np.array([fit.settings.get("vectors", np.nan) for fit in fits])
-
-    def metrics(rows: np.ndarray) -> dict[str, float]:
-        found = regression_metrics(y[rows], predicted[rows], folds.of_row[rows])
-        if row.method == "baseline":  # a fold's mean falls as its own targets rise: r says nothing
-            found["r"] = np.nan
-        return {**found, "vectors": vectors[np.unique(folds.of_row[rows])].mean()}
-
-    columns = {"observed": y, "predicted": predicted, "sd": sd}
-    settings = [fit.settings for fit in fits if fit.settings]
-    return Outcome("regression", row, columns, -((predicted - y) ** 2), metrics, settings)

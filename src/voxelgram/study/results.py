@@ -2,52 +2,49 @@
 
 import json
 import platform
-import re
 import shutil
 import uuid
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from html import escape
 from importlib.metadata import version
 from pathlib import Path
+from textwrap import fill
 from typing import Any
 
-import nibabel as nib
-import pandas as pd
 from rich.console import Console
 
 from voxelgram.errors import VoxelgramError, grouped, listing
+from voxelgram.report.findings import Findings
+from voxelgram.report.words import finding, readable
+from voxelgram.study.model import Model
 from voxelgram.study.sample import Sample, fingerprint
+from voxelgram.study.tsv import write_tsv
 
-TABLES = ("summary", "predictions", "comparisons", "tuning")
+TABLES = ("summary", "predictions", "comparisons", "sites", "tuning")
 LIBRARIES = ("voxelgram", "numpy", "scipy", "scikit-learn", "numba", "dask", "dask-ml", "xarray")
-FORMULA = re.compile(r"[=+\-@\t\r](?![\d.]*$)")  # what a spreadsheet would run
 
 
 @dataclass(frozen=True, repr=False)
-class Study:
-    """The result of `classify` or `regress`.
+class Study(Findings):
+    """The result of `classify` or `regress`. Only a study with `out` has a `model`."""
 
-    `summary` has a row for each task, method, learner, inputs and split, and `predictions` one
-    for each of those and each scan. `comparisons` holds the paired tests, `tuning` what each fold
-    chose, and `record` the settings, how each column was read, and who was left out. `maps` holds
-    NIfTI images by name.
-    """
-
-    summary: pd.DataFrame
-    predictions: pd.DataFrame
-    comparisons: pd.DataFrame
-    tuning: pd.DataFrame
-    record: dict[str, Any]
-    maps: dict[str, nib.Nifti1Image] = field(default_factory=dict)
+    model: Model | None = None
 
     def save(self, out: str | Path) -> None:
         """Write the study's folder, whole or not at all. It replaces only an earlier study."""
+        from voxelgram.report.page import render  # matplotlib is slow to import
+
         out = Path(out).expanduser().resolve()
         require_free(out)
         new, old = (out.with_name(f".{out.name}.{uuid.uuid4().hex}") for _ in range(2))
         new.mkdir(parents=True)
         try:
             for name in TABLES:
-                write_tsv(getattr(self, name), new / f"{name}.tsv")
+                if len(table := getattr(self, name)):
+                    write_tsv(table, new / f"{name}.tsv")
+            if self.model:
+                self.model.save(new / "model")
+            (new / "report.html").write_text(render(self), encoding="utf-8")
             for name, image in self.maps.items():
                 (new / "maps").mkdir(exist_ok=True)
                 image.to_filename(new / "maps" / f"{name}.nii.gz")
@@ -61,39 +58,18 @@ class Study:
             for leftover in (new, old) if out.exists() else (new,):
                 shutil.rmtree(leftover, ignore_errors=True)
 
-    def _readable(self) -> dict[str, pd.DataFrame]:
-        tables = {}
-        for (task, split), rows in self.summary.groupby(["task", "split"], sort=False):
-            table = rows[["method", *["learner"] * (task == "regression"), "inputs"]].copy()
-            for name, title, style in COLUMNS:
-                if name in rows and rows[name].notna().any():
-                    table[title] = rows[name].map(style.format).where(rows[name].notna(), "")
-            tables[f"{task}, {split}, {rows['n'].iloc[0]} scans"] = table
-        return tables
-
     def __repr__(self) -> str:
-        parts = (f"{title}\n{t.to_string(index=False)}" for title, t in self._readable().items())
-        return "\n\n".join(parts)
+        tables = (
+            f"{title}\n{table.to_string(index=False)}" for title, table in readable(self).items()
+        )
+        return "\n\n".join([*tables, "\n".join(fill(line, 100) for line in finding(self))])
 
     def _repr_html_(self) -> str:
-        parts = (
-            f"<h4>{title}</h4>{t.to_html(index=False)}" for title, t in self._readable().items()
+        lines = (f"<p>{escape(line)}</p>" for line in finding(self))
+        tables = (
+            f"<h4>{title}</h4>{t.to_html(index=False)}" for title, t in readable(self).items()
         )
-        return "".join(parts)
-
-
-COLUMNS = (
-    ("accuracy", "accuracy", "{:.1%}"),
-    ("accuracy_sd", "SD", "{:.1%}"),
-    ("balanced_accuracy", "balanced", "{:.1%}"),
-    ("auc", "AUC", "{:.2f}"),
-    ("r", "r", "{:.3f}"),
-    ("mse", "MSE", "{:.4g}"),
-    ("mae", "MAE", "{:.4g}"),
-    ("vectors", "vectors", "{:.0f}"),
-    ("p_vs_baseline", "p: baseline", "{:.3f}"),
-    ("p_vs_phenotypes", "p: phenotypes", "{:.3f}"),
-)
+        return "".join([*lines, *tables])
 
 
 def _files_in(folder: Path) -> list[str]:
@@ -115,16 +91,6 @@ def require_free(out: str | Path) -> None:
         raise VoxelgramError(
             f"{out} holds other files ({listing(others, 3)}). Choose another --out."
         )
-
-
-def write_tsv(table: pd.DataFrame, path: Path) -> None:
-    """Text that a spreadsheet would take for a formula gets a leading apostrophe."""
-    texts = (name for name in table if table[name].dtype.kind == "O")
-    cells = {name: [v for v in table[name].unique() if isinstance(v, str)] for name in texts}
-    quoted = {name: {v: f"'{v}" for v in own if FORMULA.match(v)} for name, own in cells.items()}
-    table.replace({name: own for name, own in quoted.items() if own}).to_csv(
-        path, sep="\t", index=False, na_rep="n/a"
-    )
 
 
 def start_record(

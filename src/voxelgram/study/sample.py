@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from voxelgram.cohort.columns import find_column, interpret
+from voxelgram.cohort.columns import CLASHING, find_column, interpret
 from voxelgram.cohort.dataset import CohortSource, open_cohort, phenotype_table, stored_scans
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.origin import Origin
@@ -75,7 +75,8 @@ def _select(source: CohortSource, target: str, where: str | None, id_column: str
 
 def _passes(table: pd.DataFrame, where: str) -> pd.Series:
     try:
-        passes = table.eval(where, engine="python", local_dict={}, global_dict={})
+        as_typed = {n.removesuffix(CLASHING): table[n] for n in table if n.endswith(CLASHING)}
+        passes = table.assign(**as_typed).eval(where, engine="python", local_dict={}, global_dict={})
     except Exception as error:  # the expression is the user's, and may fail in any way
         raise VoxelgramError(
             f'--where {where!r} failed: {error}. Write it like "Site != 2 and `Verbal IQ` > 80" '

@@ -12,8 +12,7 @@ from sklearn.base import BaseEstimator
 from voxelgram.cluster import Cluster
 from voxelgram.learn.svm import TOLERANCE, winners
 from voxelgram.study.folds import Folds, deal
-from voxelgram.study.labels import Task
-from voxelgram.study.methods import Evidence, Model, Setting
+from voxelgram.study.methods import Evidence, Model
 
 INNER_FOLDS = 3
 
@@ -41,55 +40,41 @@ def _count_correct(task: int, setting: int, fit: InnerFit, X: np.ndarray) -> int
     return int(correct[setting, X[:, 1]].sum()) if setting < len(correct) else -1
 
 
-def tune(
-    models: Sequence[Model],
-    tasks: Sequence[Task],
-    folds: Folds,
-    batch: range,
-    evidence: Delayed,
-    seed: int,
-    cluster: Cluster,
-) -> dict[Model, list[list[Setting]]]:
-    """Each model's most accurate setting, by fold and task, from the training rows alone."""
-    best = {model: np.zeros((len(batch), len(tasks)), int) for model in models}
-    if open_models := [model for model in models if len(model.settings) > 1]:
-        counts = _search(open_models, tasks, folds, batch, evidence, seed, cluster)
-        best.update(zip(open_models, counts.argmax(axis=-1), strict=True))
-    return {m: [[m.settings[i] for i in row] for row in chosen] for m, chosen in best.items()}
+def inner_splits(
+    folds: Folds, fold: int, codes: np.ndarray, seed: int
+) -> list[tuple[np.ndarray, np.ndarray]]:
+    """None where the training fold is a single group, and there is nothing to tune on."""
+    train = folds.train(fold)
+    inner = deal(folds.units[train], codes[train], INNER_FOLDS, seed)
+    return [(train[inner != i], train[inner == i]) for i in np.unique(inner) if inner.any()]
 
 
-def _search(
+def search(
     models: Sequence[Model],
-    tasks: Sequence[Task],
-    folds: Folds,
+    known: Evidence,
     batch: range,
     evidence: Delayed,
     seed: int,
     cluster: Cluster,
 ) -> np.ndarray:
     """(models, folds, tasks, settings): the correct predictions in the inner folds."""
-    from dask_ml.model_selection import GridSearchCV  # slow to import, and not always needed
-
-    rows: list[np.ndarray] = []
-    splits, outer = [], []
-    for fold in batch:
-        train = folds.train(fold)
-        inner = deal(folds.units[train], tasks[-1].codes[train], INNER_FOLDS, seed)
-        positions = sum(map(len, rows)) + np.arange(len(train))
-        for part in np.unique(inner) if inner.any() else []:
-            splits.append((positions[inner != part], positions[inner == part]))
-            outer.append(batch.index(fold))
-        rows.append(np.column_stack([np.full(len(train), fold), train]))
-    counts = np.zeros((len(models), len(batch), len(tasks), max(len(m.settings) for m in models)))
-    if not splits:  # each training fold is a single group, so there is nothing to tune on
+    n, most = len(known.folds.of_row), max((len(model.settings) for model in models), default=0)
+    counts = np.zeros((len(models), len(batch), len(known.tasks), most))
+    splits = [
+        (i * n + train, i * n + test)
+        for i, fold in enumerate(batch)
+        for train, test in inner_splits(known.folds, fold, known.tasks[-1].codes, seed)
+    ]
+    if not (models and splits):
         return counts
+    from dask_ml.model_selection import GridSearchCV  # slow to import, and not always needed
 
     def run(graph: dict, keys: list, **_: Any) -> list:
         # Given a Client, dask-ml retries a failed fit for ever. Given a function, it raises.
         return cluster.gather(cluster.client.get(graph, keys, sync=False), "Tuning")
 
     cells = list(np.ndindex(counts.shape[2:]))
-    search = GridSearchCV(
+    grid = GridSearchCV(
         InnerFit(search=uuid.uuid4().hex),
         {"model": list(models)},
         scoring={str(cell): partial(_count_correct, *cell) for cell in cells},
@@ -100,8 +85,11 @@ def _search(
         cache_cv=False,
         return_train_score=False,
     )
-    results = search.fit(np.concatenate(rows), evidence=evidence).cv_results_
-    for split, fold in enumerate(outer):
+    rows = np.column_stack([np.repeat(batch, n), np.tile(np.arange(n), len(batch))])
+    results = grid.fit(rows, evidence=evidence).cv_results_
+    for split, (train, _) in enumerate(splits):
         for task, setting in cells:
-            counts[:, fold, task, setting] += results[f"split{split}_test_{(task, setting)}"]
+            counts[:, train[0] // n, task, setting] += results[
+                f"split{split}_test_{(task, setting)}"
+            ]
     return counts

@@ -42,21 +42,29 @@ class Summaries:
         both = dask.delayed((found.statistics, found.moments))
         return cluster.persist([both], found.steps, "Surveying scans")[0] if found.steps else both
 
-    def temporal_axes(self, keep: float) -> dict[str, list[np.ndarray]]:
-        """PCA-t's components in each projected domain, for each fold."""
-        if not self.projected:
-            return {}
-        trained_on = int(self.folds.of_row[: self.folds.n_training].max()) + 1
-        task, moments = dask.delayed(temporal_components), item(self._survey, 1)
-        tasks = [task(moments, trained_on, fold, keep) for fold in range(len(self.folds))]
-        found = self.cluster.compute(tasks, "PCA-t")
-        return {domain: [own[domain] for own in found] for domain in self.projected}
+    @property
+    def statistics(self) -> Delayed:
+        return item(self._survey, 0)
 
-    def plan(self) -> list[slice]:
+    def temporal_axes(
+        self, keep: float
+    ) -> tuple[dict[str, list[np.ndarray]], dict[str, np.ndarray]]:
+        """In each projected domain: each fold's PCA-t components, and the last fold's variances."""
+        if not self.projected:
+            return {}, {}
+        task, moments = dask.delayed(temporal_components), item(self._survey, 1)
+        tasks = [task(moments, self.folds.n_cv, fold, keep) for fold in range(len(self.folds))]
+        found = self.cluster.compute(tasks, "PCA-t")
+        axes = {domain: [own[domain][0] for own in found] for domain in sorted(self.projected)}
+        return axes, {domain: own[1] for domain, own in found[-1].items()}
+
+    def plan(self, extra_passes: int = 0) -> list[slice]:
         """The batches of folds. Says what the study will take, and refuses what cannot fit."""
         needs = Needs(len(self.scans), len(self.whole), len(self.projected), len(self.folds))
         batches = needs.batches(self.cluster.resources)
-        passes = len(batches) + bool(self.projected or self.pipeline.needs_whole_scans)
+        passes = (
+            extra_passes + len(batches) + bool(self.projected or self.pipeline.needs_whole_scans)
+        )
         points = len(self.pipeline.time.times) if self.pipeline.time else 0
         self.cluster.announce(passes, sum(s.size for s in self.scans), needs.cache_bytes(points))
         return batches
@@ -94,9 +102,14 @@ class Summaries:
             cluster.console.print("The distances between these scans were in the cache.")
             return kept
         views = Views({(d, fold): None if fold is None else axes[d][fold] for d, fold in missing})
-        statistics = item(self._survey, 0)
         new, steps = grams(
-            self.pipeline, self.scans, statistics, views, cluster.resources, True, cluster.cache
+            self.pipeline,
+            self.scans,
+            self.statistics,
+            views,
+            cluster.resources,
+            True,
+            cluster.cache,
         )
         saved = dask.delayed(_Entries.cache_new)(entries, new, kept)
         return cluster.persist([saved], steps, "Gram matrices")[0]
@@ -138,7 +151,7 @@ class _Entries:
 @one_blas_thread()
 def temporal_components(
     moments: list[Moments], trained_on: int, fold: int, keep: float
-) -> dict[str, np.ndarray]:
+) -> dict[str, tuple[np.ndarray, np.ndarray]]:
     first, *others = (cell for i, cell in enumerate(moments[:trained_on]) if i != fold)
     training = sum(others, first)
-    return {name: principal_axes(training.covariance(name), keep)[0] for name in training.products}
+    return {name: principal_axes(training.covariance(name), keep) for name in training.products}
