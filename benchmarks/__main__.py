@@ -11,6 +11,8 @@ COMPARISONS = {
     "pca_t": "sidhu",
     "gram": "sidhu",
     "ingest": "sidhu",
+    "permutations": "reuse",
+    "saving": "reuse",
     "small_work": "scale",
     "growth": "scale",
     "full_resolution": "scale",

@@ -34,7 +34,10 @@ def state(out, expected):
             p.name for p in expected.rglob("*")
         )
         return (
-            "right" if same and np.allclose(found[numbers], right[numbers], rtol=1e-4) else "wrong"
+            "right"
+            if same
+            and np.allclose(found[numbers], right[numbers], rtol=1e-4, atol=1e-3, equal_nan=True)
+            else "wrong"
         )
     try:
         with warnings.catch_warnings(action="ignore"):

@@ -4,7 +4,7 @@ import dask_ml.model_selection  # noqa: F401 (imports are outside the clock, on 
 import numpy as np
 
 from benchmarks.cohorts import paper_mask
-from voxelgram import classify, gram, ingest, open_cohort, regress
+from voxelgram import classify, gram, ingest, open_cohort, predict, regress
 from voxelgram.cluster import connect
 from voxelgram.reduce.survey import SERIES
 from voxelgram.signal import apply_mask, resample
@@ -42,3 +42,7 @@ def read_scans(scans, out):
 
 def scores(store, options):
     return regress(store, target="score", quiet=True, **options).predictions
+
+
+def predictions(results, store):
+    return predict(results, store, quiet=True)

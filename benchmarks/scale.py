@@ -51,12 +51,12 @@ def many_subjects(scratch):
 
 def growth(scratch):
     options = {**FIXED, "memory": "4GB"}
-    small, large = (fmri_store(scratch, 200, shape) for shape in ((26, 31, 24), FULL_SHAPE))
+    small, large = (fmri_store(scratch, 120, shape) for shape in ((26, 31, 24), FULL_SHAPE))
     few, many = (measure(ours.study, store, options) for store in (small, large))
     note = f"{many.seconds / few.seconds:.1f} times as long; {many.gigabytes:.1f} GB against {few.gigabytes:.1f}"
-    report("Ten times the voxels, 200 subjects", many.seconds, few.seconds, "a tenth", note)
+    report("Ten times the voxels, 120 subjects", many.seconds, few.seconds, "a tenth", note)
     one, two = (measure(ours.study, large, {**options, "workers": count}) for count in (1, 2))
-    require(one.result.equals(two.result), "with two workers")
+    require(one.result["predicted"].equals(two.result["predicted"]), "with two workers")
     report("The same on two worker processes", two.seconds, one.seconds, "one")
     shutil.rmtree(large)
 

@@ -78,7 +78,7 @@ def study(scratch):
         f"{tuned.seconds / both.seconds:.2f} times as long",
     )
     again = measure(ours.study, store, FIXED, cache=str(scratch / "cache"))
-    require(again.result.equals(fixed.result), "with the cache")
+    require(again.result["predicted"].equals(fixed.result["predicted"]), "with the cache")
     report("The fixed study again", again.seconds, fixed.seconds, "empty cache")
     other = measure(
         ours.study, store, {**FIXED, "target": "sex", "control": None}, cache=str(scratch / "cache")

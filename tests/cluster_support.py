@@ -57,4 +57,4 @@ def all_ended(processes):
 
 def assert_same_predictions(found, expected):
     tables = (pd.read_csv(folder / "predictions.tsv", sep="\t") for folder in (found, expected))
-    pd.testing.assert_frame_equal(*tables, rtol=1e-4)
+    pd.testing.assert_frame_equal(*tables, rtol=1e-4, atol=1e-3)

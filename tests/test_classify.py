@@ -210,7 +210,39 @@ def test_the_output_says_how_columns_were_read_and_who_was_left_out(table, capsy
 def test_columns_may_have_the_names_that_the_dataset_uses(table):
     renamed = table.rename(columns={"diagnosis": "y", "score": "time", "family": "tr"})
     found = vg.classify(renamed, phenotypes="time", where="tr > 0", **{**QUICK, "target": "y"})
-    assert found.summary.equals(vg.classify(table, phenotypes="score", where="family > 0", **QUICK).summary)
+    assert found.summary.equals(
+        vg.classify(table, phenotypes="score", where="family > 0", **QUICK).summary
+    )
+
+
+def test_numpy_values_serve_as_options(table, tmp_path):
+    options = {"phenotypes": table.columns[2:4], "repeats": np.int64(2), "C": np.float32(1)}
+    study = vg.classify(table, out=tmp_path / "out", **options, **QUICK)
+    assert [study.record["settings"][name] for name in options] == [["score", "Site"], 2, 1]
+
+
+def test_noise_does_not_beat_a_baseline_that_leave_one_out_drags_down(table):
+    noise = table.assign(score=np.random.default_rng(1).standard_normal(60))
+    study = vg.classify(noise, phenotypes="score", **{**QUICK, "folds": "loo"})
+    assert study.summary["accuracy"][0] == 0
+    assert "does not clearly beat" in repr(study)
+    assert study.comparisons["difference"].item() == pytest.approx(
+        study.summary["accuracy"][1] - 0.5
+    )
+
+
+def test_a_holdout_never_decides_how_a_column_is_read(table):
+    training, holdout = table[:48].assign(sex=["M", "F", "F"] * 16), table[48:].assign(sex="F")
+    for change, options, message in [
+        ({"score": "high"}, {"phenotypes": "score"}, "but also 'high'"),
+        ({"sex": "Female"}, {"phenotypes": "sex"}, "Code it the same way"),
+        ({"diagnosis": "new"}, {"phenotypes": "sex"}, "Only the holdout has"),
+    ]:
+        with pytest.raises(vg.VoxelgramError, match=message):
+            vg.classify(training, holdout=holdout.assign(**change), **options, **QUICK)
+    with pytest.raises(vg.VoxelgramError, match="shares --groups"):
+        other = holdout.rename(columns={"family": "Family"})
+        vg.classify(training, holdout=other, phenotypes="sex", groups="family", **QUICK)
 
 
 def test_paired_tests_allow_for_overlapping_training_sets(table):
@@ -230,6 +262,11 @@ def test_paired_tests_allow_for_overlapping_training_sets(table):
         ({"target": "score", "phenotypes": "Site"}, "use regress"),
         ({"where": "diagnosis == 'ill'"}, "nothing to predict"),
         ({"where": "Site = 2"}, "--where"),
+        ({"where": "Site != '2'"}, "without quotes"),
+        ({"where": "`diagnosis` != 'ILL'"}, "compare it with 'ill'"),
+        ({"where": "aged not in [2, 3]"}, "holds text"),
+        ({"where": "score != -999"}, "read as missing"),
+        ({"folds": 2.5}, "whole number"),
         ({"where": "Site"}, "true or false"),
         ({"phenotypes": "score,Diagnosis"}, "would leak"),
         ({"phenotypes": None}, "--phenotypes"),

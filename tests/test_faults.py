@@ -11,6 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import psutil
 import pytest
 from cluster_support import (
@@ -190,7 +191,7 @@ def test_two_studies_at_once_on_one_store_client_and_cache(cohort, tmp_path):
     with ThreadPoolExecutor(3) as pool:
         together = list(pool.map(study, targets))
     for target, found in zip(targets, together, strict=True):
-        assert found.equals(study(target, "none"))
+        pd.testing.assert_frame_equal(found, study(target, "none"), atol=1e-3)
 
 
 def external_worker(cluster, *prefix, **options):

@@ -56,7 +56,7 @@ def test_a_saved_classifier_repeats_the_holdout_evaluation(cohort, tmp_path, opt
             model.predict(holdout, task=task),
         )
         assert list(found["predicted"]) == list(expected["predicted"])
-        assert found["probability"].between(0, 1, inclusive="neither").all()
+        assert found["probability"].between(0.5 if task == "two-class" else 1 / 3 - 1e-9, 1).all()
 
     # The decisions themselves, since most of ten labels could agree by chance.
     decisions = []
@@ -94,6 +94,28 @@ def test_a_saved_regressor_repeats_the_holdout_evaluation(heads, tmp_path, optio
     np.testing.assert_allclose(model.predict(holdout)[["predicted", "sd"]], expected, rtol=1e-4)
     alone = model.predict(holdout.isel(subject=[2]))
     np.testing.assert_allclose(alone["predicted"], expected["predicted"].iloc[2], rtol=1e-4)
+
+
+def test_probabilities_are_calibrated_and_rise_with_the_margin(tmp_path):
+    def people(count, seed):
+        ill = np.arange(count) % 2
+        marker = np.random.default_rng(seed).normal(1.5 * ill)
+        return pd.DataFrame({"id": range(count), "ill": ill, "marker": marker, "kit": "01"})
+
+    training, new = people(400, 0), people(2000, 1)
+    training.loc[0, "kit"] = "A"
+    vg.classify(
+        training,
+        target="ill",
+        phenotypes="marker,kit",
+        categorical="kit",
+        C=10,
+        out=tmp_path / "out",
+        **QUICK,
+    )
+    found = vg.predict(tmp_path / "out", new)
+    exact = 1 / (1 + np.exp(-1.5 * np.abs(new["marker"] - 0.75)))
+    assert np.abs(found["probability"] - exact).mean() < 0.04
 
 
 @pytest.fixture

@@ -185,6 +185,14 @@ def test_targets_from_visits_go_with_the_baseline_scan(
         vg.regress(cohort.assign(age=cohort["age"].fillna(0) + 1), **QUICK, **options)
 
 
+def test_visit_labels_give_an_order_only_where_it_is_plain(visits):
+    options = {"phenotypes": "age", "visits": "change", **QUICK}
+    signed = vg.regress(visits.replace({"bl": "-6", "m6": "-3", "m48": "0"}), **options)
+    assert signed.predictions["observed"].min() == -44
+    with pytest.raises(vg.VoxelgramError, match="Cannot order"):
+        vg.regress(visits.replace({"m48": "y4"}), **options)
+
+
 @pytest.mark.parametrize(
     ("options", "message"),
     [

@@ -70,12 +70,13 @@ def test_the_maps_find_the_planted_regions_and_rhythm(tmp_path):
     assert (profile[1:].argmax() + 1) / 185 == pytest.approx(RHYTHM_HZ, abs=0.005)
 
 
-def test_weights_and_patterns_of_maps_match_scikit_learn(tmp_path):
+@pytest.mark.parametrize("labels", [("control", "ill"), ("healthy", "AD")])
+def test_weights_and_patterns_of_maps_match_scikit_learn(tmp_path, labels):
     y = np.arange(24) % 2
     x = np.random.default_rng(0).normal(y[:, None] * np.linspace(-1, 1, 54), 1)
     for i, j in np.ndindex(24, 2):
         plain.save(tmp_path / f"scans/{i:02d}_t{j}.nii", x[i].reshape(3, 3, 3, 2)[..., j])
-    table = pd.DataFrame({"id": [f"{i:02d}" for i in range(24)], "y": y})
+    table = pd.DataFrame({"id": [f"{i:02d}" for i in range(24)], "y": np.array(labels)[y]})
     cohort = vg.ingest(
         tmp_path / "scans/{subject}_{tissue}.nii", table=table, out=tmp_path / "s", quiet=True
     )

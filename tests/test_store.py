@@ -151,6 +151,39 @@ def test_ingest_again_reads_only_what_is_new_or_changed(tmp_path, three, files_r
     assert len(list((tmp_path / "store/scans").glob("*/zarr.json"))) == 4
 
 
+def test_a_later_table_keeps_other_visits_and_columns(tmp_path):
+    for visit in (1, 2):
+        save(tmp_path / f"scans/sub-1_ses-{visit}.nii", series(visit))
+        ingest(tmp_path, table=pd.DataFrame({"id": [1], "session": [visit], "score": [10 * visit]}))
+    cohort = ingest(tmp_path, table=pd.DataFrame({"id": ["sub-01"], "iq": [99]}))
+    assert (list(cohort["score"].values), list(cohort["iq"].values)) == ([10, 20], [99, 99])
+
+
+def test_a_stored_scan_keeps_its_given_tr_and_is_never_stored_twice(tmp_path, three):
+    ingest(tmp_path, tr=3)
+    assert list(ingest(tmp_path, "scans/sub-{subject}_*.nii.gz")["tr"].values) == [3, 3, 3]
+    three[0].rename(tmp_path / "scans/sub-00_run-1_bold.nii.gz")
+    assert ingest(tmp_path, tr=3).sizes["subject"] == 3
+
+
+def test_another_task_does_not_join_a_store(tmp_path):
+    for run, task in enumerate(["rest", "nback"]):
+        save(tmp_path / f"scans/sub-1_task-{task}_run-{run}_bold.nii", series(run))
+    ingest(tmp_path, select={"run": 0})
+    with pytest.raises(vg.VoxelgramError, match="task=nback or rest"):
+        ingest(tmp_path, select={"task": "nback"})
+
+
+def test_ids_with_underscores_and_files_that_are_passed_over(tmp_path):
+    for name in ("002_S_0295_GM", "002_S_0295_WM", "002_S_0413_GM", "002_S_0413_WM"):
+        save(tmp_path / f"scans/{name}.nii", series(0)[..., 0])
+    cohort = ingest(tmp_path, "scans/{subject}_{tissue}.nii")
+    assert list(cohort["subject"].values) == ["002_S_0295", "002_S_0413"]
+    save(tmp_path / "scans/sub-1.nii", series(0)[..., 0])
+    with pytest.warns(UserWarning, match="Not read.*002_S_0295_GM"):
+        find_scans(tmp_path / "scans", [], {})
+
+
 def test_an_interrupted_ingest_leaves_no_zeros_and_resumes(tmp_path, three, monkeypatch):
     def full_disk(store, name, raw):
         if name == "sub-01":
@@ -231,7 +264,7 @@ def test_another_persons_scan_never_replaces_a_stored_one(tmp_path, three):
         ingest(tmp_path, "site2", table=pd.DataFrame({"id": [1], "age": [99]}))
     cohort = vg.open_cohort(tmp_path / "store")
     np.testing.assert_array_equal(cohort["bold"][1], series(1))
-    assert "age" not in cohort
+    assert "age" not in cohort or cohort["age"].isnull().all()
 
 
 def test_other_folders_newer_stores_and_second_writers_are_refused(tmp_path, three):

@@ -57,12 +57,20 @@ def test_a_workbook_reads_like_text(tmp_path):
         (CLEAN.replace("DX", "Age"), "two columns called Age"),
         (CLEAN.replace("control", "contrôle").encode("latin-1"), "not a UTF-8"),
         ("a,b\n1,2\n1,3\n", "--id-column"),
+        ("age,dx\n21,a\n22,b\n", "--id-column"),
+        (CLEAN + "Total,20.75,\n", "not a subject"),
         ("", "a header and at least one row"),
     ],
 )
 def test_ambiguous_tables_name_the_cause(tmp_path, text, message):
     with pytest.raises(vg.VoxelgramError, match=message):
         opened(tmp_path, text)
+
+
+def test_row_names_are_the_ids_where_no_column_is(tmp_path):
+    frame = pd.DataFrame({"age": [22, 21]}, index=[21, 22])
+    for table in (opened(tmp_path, frame.to_csv()), vg.open_cohort(frame)):
+        assert table["age"].sel(subject="21") == 22
 
 
 def test_a_comma_that_may_group_thousands_is_not_guessed(tmp_path):

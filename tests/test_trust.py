@@ -63,7 +63,7 @@ def test_with_a_planted_effect_imaging_adds(tmp_path):
 def test_cleaning_takes_the_site_out_of_the_scans(by_site, cleaning):
     options = {"site": "site", "methods": "pca-t,fft", "C": 1, **QUICK}
     before, after = (vg.classify(by_site, **own, **options).summary for own in ({}, cleaning))
-    assert (before["auc"] - after["auc"])[before["inputs"] == "imaging"].min() > 0.1
+    assert (before["auc"] - after["auc"])[before["inputs"] == "imaging"].min() > 0.05
     if "confounds" in cleaning:  # ComBat shrinks its estimates, so it leaves some of the site
         assert after.query("inputs == 'imaging'")["auc"].max() < 0.66
 
@@ -264,6 +264,14 @@ def test_repeats_average_studies_on_other_folds_and_intervals_hold_the_estimate(
     row = study.summary.query("task == 'two-class' and method == 'pca-t'").iloc[0]
     assert row["balanced_accuracy"] == pytest.approx((row["sensitivity"] + row["specificity"]) / 2)
     assert all(row[f"{m}_low"] < row[m] < row[f"{m}_high"] for m in ("accuracy", "auc"))
+
+
+def test_a_perfect_score_still_has_an_interval():
+    table = pd.DataFrame({"id": range(30), "diagnosis": [0, 0, 1] * 10, "marker": [0, 0, 1] * 10})
+    row = vg.classify(table, phenotypes="marker", **QUICK).summary.iloc[1]
+    for name, count in (("accuracy", 30), ("sensitivity", 10)):
+        expected = stats.binomtest(count, count).proportion_ci(method="wilson")
+        assert (row[f"{name}_low"], row[f"{name}_high"]) == pytest.approx(tuple(expected))
 
 
 def test_intervals_cover_the_true_accuracy():

@@ -3,6 +3,7 @@
 import hashlib
 import io
 import os
+import threading
 import time
 from collections.abc import Callable, Iterator
 from contextlib import suppress
@@ -19,6 +20,7 @@ from voxelgram.files import write_whole
 MOST_BYTES = 5 * 2**30
 WORTH_SAVING = 20e6  # bytes of result for each second of work, at most
 SUFFIX = ".voxelgram"
+_parsing = threading.Lock()  # np.load uses `ast`, which two threads can crash in early Python 3.11
 
 
 @cache
@@ -100,7 +102,8 @@ class Cache:
                 checksum, data = file.read(4), file.read()
                 buffer, intact = io.BytesIO(data), checksum == _checksum(data)
                 while intact and buffer.tell() < len(data):
-                    arrays.append(np.load(buffer))
+                    with _parsing:
+                        arrays.append(np.load(buffer))
                 os.utime(file.name)
         return arrays
 

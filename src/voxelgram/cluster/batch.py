@@ -15,6 +15,7 @@ import dask
 import dask_jobqueue
 import yaml
 from dask.utils import parse_bytes
+from distributed import Security, Status
 from platformdirs import user_cache_dir
 from rich.console import Console
 
@@ -115,6 +116,7 @@ def batch_cluster(config: BatchConfig, refusals: list[Exception]) -> Iterator[An
                 await super().start()
             except (OSError, RuntimeError) as error:
                 refusals.append(error)  # dask-jobqueue would only log it, and wait for ever
+                self.status = Status.failed
 
     # Workers hand over their results before the walltime ends, and not all at once.
     margin = min(config.walltime_seconds / 2, max(120, config.walltime_seconds / 10))
@@ -131,12 +133,11 @@ def batch_cluster(config: BatchConfig, refusals: list[Exception]) -> Iterator[An
     options.setdefault("job_name", "voxelgram")
     shared = Path(options.pop("shared_temp_directory", user_cache_dir("voxelgram"))).expanduser()
     shared.mkdir(0o700, parents=True, exist_ok=True)
-    # The keys, like the folder, can be read by their owner alone.
     with (
         tempfile.TemporaryDirectory(prefix="keys-", dir=shared) as keys,
         dask.config.set(DASK_SETTINGS),
     ):
-        options |= {"processes": 1, "security": True, "shared_temp_directory": keys}
+        options |= {"processes": 1, "security": _temporary_keys(Path(keys))}
         try:
             cluster = queue(job_cls=Job, silence_logs=logging.CRITICAL, **options)
         except (TypeError, ValueError) as error:
@@ -144,6 +145,17 @@ def batch_cluster(config: BatchConfig, refusals: list[Exception]) -> Iterator[An
             raise VoxelgramError(f"dask-jobqueue refused the configuration: {reason}") from None
         with cluster:
             yield cluster
+
+
+def _temporary_keys(folder: Path) -> Security:
+    """The files, like their folder, can be read by their owner alone."""
+    made = Security.temporary()
+    for name, text in (("key", made.tls_worker_key), ("cert", made.tls_worker_cert)):
+        (folder / name).touch(0o600)
+        (folder / name).write_text(text)
+    roles = ("client", "scheduler", "worker")
+    files = {f"tls_{role}_{name}": str(folder / name) for role in roles for name in ("key", "cert")}
+    return Security(require_encryption=True, tls_ca_file=str(folder / "cert"), **files)
 
 
 @contextmanager
@@ -183,6 +195,8 @@ async def _watch(
                 f"The {config.scheduler} queue refused a job, and will be asked again: {said}"
             )
             refusals.clear()
+            for name in [name for name, job in cluster.workers.items() if job.job_id is None]:
+                del cluster.workers[name]
             await asyncio.sleep(LATER_NOTICES)
         if (waited := time.monotonic() - since) > notice:
             jobs = listing(job.job_id for job in cluster.workers.values())

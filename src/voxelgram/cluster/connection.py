@@ -89,7 +89,9 @@ def connect(
         if cluster or not own:
             _require_same_code(client)
         console.print(f"Dashboard: {link}")
-        yield Cluster(client, resources, console, Cache.at(cache))
+        kept = Cache.at(cache)
+        yield Cluster(client, resources, console, kept)
+        kept.trim()
 
 
 def _local_cluster(workers: int | None) -> LocalCluster:

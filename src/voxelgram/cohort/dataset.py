@@ -59,7 +59,7 @@ def open_cohort(source: CohortSource, *, id_column: str | None = None) -> xr.Dat
         if "subject" not in source.dims or "participant" not in source.coords:
             raise VoxelgramError("Expected a Dataset from open_cohort, with its subject dimension.")
         return source
-    if isinstance(source, pd.DataFrame) or Path(source).is_file():
+    if isinstance(source, pd.DataFrame) or Path(source).expanduser().is_file():
         return _from_table(read_table(source, id_column))
     return _from_store(Manifest.load(source))
 

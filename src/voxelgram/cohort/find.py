@@ -3,6 +3,7 @@
 import glob
 import os
 import re
+import warnings
 from collections import Counter, defaultdict
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ from voxelgram.errors import VoxelgramError, listing
 
 IMAGE_ENDINGS = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".mgh", ".mgz")
 ONE_MAP = "map"  # the tissue name of scans that have just one file
+KINDS = ("task", "space", "res", "desc", "acq", "dir", "echo", "rec", "part")
 FIELDS = ("{subject}", "{session}", "{tissue}")
 
 
@@ -24,6 +26,10 @@ class ScanFiles:
     session: str | None
     tag: str  # tells a subject's scans apart
     files: dict[str, Path]
+
+    @property
+    def first(self) -> Path:
+        return self.files[min(self.files)]
 
 
 @dataclass(frozen=True)
@@ -50,7 +56,15 @@ def find_scans(
     """`select` keeps the files with those BIDS entities."""
     source = Path(source).expanduser().absolute()
     if "{subject}" in str(source):
-        files = _by_pattern(str(source))
+        # In 002_S_0295_GM, the subject could end at any underscore.
+        known = set(map(loose_id, table_ids))
+        files = max(
+            (_by_pattern(str(source), subject) for subject in ("+?", "+")),
+            key=lambda own: (
+                sum(loose_id(f.subject) in known for f in own),
+                -len({f.tissue for f in own}),
+            ),
+        )
     elif not source.is_dir():
         raise VoxelgramError(f"{source} is neither a folder nor a pattern with {{subject}}.")
     elif any(folder.is_dir() for folder in source.glob("sub-*")):
@@ -82,6 +96,9 @@ def _bids_images(root: Path, select: Mapping[str, str]) -> list[Path]:
         paths = [path for path in paths if stem(path).endswith(suffix)] or paths
     for mark in ("_desc-preproc", "_space-"):
         paths = [path for path in paths if mark in path.name] or paths
+    folders = {folder.name for folder in root.glob("sub-*") if folder.is_dir()}
+    if paths and (bare := folders - {path.relative_to(root).parts[0] for path in paths}):
+        warnings.warn(f"No scan like {paths[0].name} for {listing(sorted(bare))}.", stacklevel=4)
     return paths
 
 
@@ -89,6 +106,8 @@ def _by_name(paths: list[Path], table_ids: Collection[str]) -> list[_File]:
     in_bids = [re.search(r"sub-[^_]+", stem(path)) for path in paths]
     if not any(in_bids):
         return [_File(*pair) for pair in zip(paths, _plain_ids(paths, table_ids), strict=True)]
+    if others := [path.name for path, subject in zip(paths, in_bids, strict=True) if not subject]:
+        warnings.warn(f"Not read, with no sub- in their names: {listing(others)}.", stacklevel=4)
     files = []
     for path, subject in zip(paths, in_bids, strict=True):
         if subject:
@@ -112,7 +131,7 @@ def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
     return max(readings, key=lambda ids: sum(loose_id(name) in known for name in ids))
 
 
-def _by_pattern(pattern: str) -> list[_File]:
+def _by_pattern(pattern: str, subject_repeat: str) -> list[_File]:
     wildcards, expression = "", ""
     for part in re.split(r"(\{\w+\}|\*)", pattern):
         if part == "*":
@@ -120,7 +139,8 @@ def _by_pattern(pattern: str) -> list[_File]:
         elif part in FIELDS:
             name = part[1:-1]
             seen = f"(?P<{name}>" in expression
-            expression += f"(?P={name})" if seen else rf"(?P<{name}>[^/\\]+?)"
+            repeat = subject_repeat if name == "subject" else "+?"
+            expression += f"(?P={name})" if seen else rf"(?P<{name}>[^/\\]{repeat})"
             wildcards += "*"
         else:
             wildcards, expression = wildcards + glob.escape(part), expression + re.escape(part)
@@ -135,20 +155,20 @@ def _by_pattern(pattern: str) -> list[_File]:
     return files
 
 
+def require_one_kind(paths: Iterable[Path], keys: Iterable[str] = KINDS[:2]) -> None:
+    named = [entities(path) for path in paths]
+    choices = {key: sorted({parts[key] for parts in named if key in parts}) for key in keys}
+    if options := [f"{key}={' or '.join(own)}" for key, own in choices.items() if len(own) > 1]:
+        raise VoxelgramError(
+            f"A store holds one kind of scan. Choose with --select: {'; '.join(options)}."
+        )
+
+
 def _refuse_mixtures(files: list[_File]) -> None:
     """Other tasks, spaces or kinds of image must not pass for repeated scans."""
     slots = Counter((file.subject, file.session, file.run, file.tissue) for file in files)
     crowded = [f.path.name for f in files if slots[f.subject, f.session, f.run, f.tissue] > 1]
-    named = [entities(file.path) for file in files]
-    keys = ("task", "space", "res", "desc", "acq", "dir", "echo", "rec", "part")
-    choices = {
-        key: sorted(values)
-        for key in (keys if crowded else keys[:2])
-        if len(values := {parts[key] for parts in named if key in parts}) > 1
-    }
-    if choices:
-        options = "; ".join(f"{key}={' or '.join(values)}" for key, values in choices.items())
-        raise VoxelgramError(f"There are several kinds of scan. Choose with --select: {options}.")
+    require_one_kind([file.path for file in files], KINDS if crowded else KINDS[:2])
     if crowded:
         raise VoxelgramError(
             f"Several files fit one scan: {listing(crowded, 4)}. Give a pattern such as "

@@ -83,9 +83,11 @@ def read_header(path: Path) -> Header:
         )
     if not np.isfinite(image.affine).all() or np.linalg.det(image.affine) == 0:
         raise VoxelgramError(f"{path} has no valid affine, so its voxels have no place.")
+    if not (data_path := Path(image.file_map["image"].filename)).exists():
+        raise VoxelgramError(f"{path} has no {data_path.name} beside it.")
     return Header(
         path,
-        Path(image.file_map["image"].filename),
+        data_path,
         Grid((x, y, z), np.array(image.affine, dtype=float)),
         volumes,
         proxy.dtype,

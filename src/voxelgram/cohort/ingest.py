@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Unpack
 
 import numpy as np
-import pandas as pd
 import xarray as xr
 from nibabel.orientations import apply_orientation
 from rich.console import Console
 
 from voxelgram.cluster import ClusterOptions, connect, open_console
 from voxelgram.cohort.dataset import open_cohort
-from voxelgram.cohort.find import ScanFiles, find_scans
+from voxelgram.cohort.find import ScanFiles, find_scans, require_one_kind
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.images import Header, SidecarListings, read_header, repetition_time
@@ -58,23 +57,34 @@ def ingest(
     console = open_console(where_to_run.get("quiet", False))
     existing_manifest(out)  # refuses a folder that holds something else, before anything is made
     rows = None if table is None else read_table(table, id_column)
-    found = find_scans(scans, [] if rows is None else rows.cells.index, select or {})
+    found = find_scans(
+        scans,
+        [] if rows is None else rows.cells.index,
+        {k: str(v) for k, v in (select or {}).items()},
+    )
     with locked(out):
         manifest = existing_manifest(out)
         held = manifest.table if manifest else None
         rows = held.updated(rows) if held and rows else rows or held
         found, unmatched = _with_rows(found, rows, console)
-        sources, grid, tissues = _check(found, tr, manifest, console)
+        earlier = manifest.entries if manifest else {}
+        name_of = {entry.source[0][0]: name for name, entry in earlier.items()}
+        require_one_kind([*map(Path, name_of), *(scan.first for scan in found)])
+        # A file that is stored keeps its name and its given TR, however it is found this time.
+        names = [name_of.get(str(scan.first)) for scan in found]
+        trs = [earlier[name].given_tr if tr is None and name else tr for name in names]
+        sources, grid, tissues = _check(found, trs, manifest, console)
         manifest = manifest or Manifest(str(out), grid, tissues)
-        stored_ids = sorted({entry.subject for entry in manifest.entries.values()})
+        stored_ids = sorted({entry.subject for entry in earlier.values()})
         # What is stored stands until the scans show that these IDs are the same people.
-        manifest.table = rows and rows.updated(held or Table(pd.DataFrame(index=stored_ids)))
+        others = rows and rows.without(stored_ids)
+        manifest.table = held.updated(others) if held and others else others
         same_person = match_ids((scan.subject for scan in found), stored_ids)
         incoming = []
-        for scan, source in zip(found, sources, strict=True):
-            subject = same_person.get(scan.subject, scan.subject)
-            entry = Entry(subject, scan.session, source.signature())
-            incoming.append(Incoming(subject + scan.tag, entry, source.load))
+        for scan, source, name, given in zip(found, sources, names, trs, strict=True):
+            subject = earlier[name].subject if name else same_person.get(scan.subject, scan.subject)
+            entry = Entry(subject, scan.session, source.signature(), given_tr=given)
+            incoming.append(Incoming(name or subject + scan.tag, entry, source.load))
         written = {scan.subject for scan in found}
         manifest.unmatched = sorted({*manifest.unmatched, *unmatched} - written)
         with connect(**where_to_run) as cluster:
@@ -130,11 +140,19 @@ def _with_rows(
         console.print(f"Left out, with no row in the table: {listing(unmatched)}")
     if len(spare := table.cells.index.difference(list(matches.values()))):
         console.print(f"Rows with none of these scans: {listing(spare)}")
-    return [scan for scan in found if scan.subject in matches], unmatched
+    found = [scan for scan in found if scan.subject in matches]
+    if strays := [
+        s.subject + s.tag for s in found if table.lacks_visit(matches[s.subject], s.session)
+    ]:
+        console.print(f"No row of the table has the session of: {listing(strays)}")
+    return found, unmatched
 
 
 def _check(
-    found: Sequence[ScanFiles], tr: float | None, manifest: Manifest | None, console: Console
+    found: Sequence[ScanFiles],
+    trs: Sequence[float | None],
+    manifest: Manifest | None,
+    console: Console,
 ) -> tuple[list[_Source], Grid, list[str] | None]:
     """Read every header and report all problems together, before any values are read."""
     problems, headers = [], {}
@@ -153,7 +171,7 @@ def _check(
         tissues = None if series else sorted({tissue for scan in found for tissue in scan.files})
     sources = []
     listings: SidecarListings = {}
-    for scan in found:
+    for scan, tr in zip(found, trs, strict=True):
         if all(path in headers for path in scan.files.values()):
             try:
                 own = {tissue: headers[path] for tissue, path in sorted(scan.files.items())}

@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from voxelgram.cohort.grid import Grid
-from voxelgram.cohort.location import absolute, open_file
+from voxelgram.cohort.location import absolute, is_url, open_file
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.cohort.table import Table
 from voxelgram.errors import VoxelgramError
@@ -24,6 +24,7 @@ class Entry:
     source: list[list]  # the path, size and modification time of each file
     scan: StoredScan | None = None  # None until the scan is completely written
     problem: str = "ingest was interrupted"
+    given_tr: float | None = None  # from --tr, which holds until another is given
 
 
 @dataclass
@@ -60,7 +61,9 @@ class Manifest:
             with open_file(store, "zarr.json") as file:
                 fields = json.load(file)["attributes"]["voxelgram"]
         except (FileNotFoundError, NotADirectoryError, KeyError, json.JSONDecodeError):
-            raise VoxelgramError(f"{store} is not a store made by `voxelgram ingest`.") from None
+            exists = is_url(store) or Path(store).exists()
+            fault = "is not a store made by `voxelgram ingest`" if exists else "does not exist"
+            raise VoxelgramError(f"{store} {fault}.") from None
         if fields["format"] > FORMAT_VERSION:
             raise VoxelgramError(
                 f"{store} has format {fields['format']}, and this voxelgram reads up to "

@@ -8,21 +8,24 @@ from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
+from zipfile import BadZipFile
 
 import pandas as pd
 
-from voxelgram.cohort.columns import MISSING_WORDS, find_column, plain_name
-from voxelgram.cohort.ids import bare_id, match_ids
+from voxelgram.cohort.columns import MISSING_WORDS, as_numbers, find_column, plain_name
+from voxelgram.cohort.ids import bare_id, loose_id, match_ids
 from voxelgram.errors import VoxelgramError, listing
 
 TableSource: TypeAlias = str | Path | pd.DataFrame
 
 MAX_TABLE_BYTES = 200 * 2**20
+ROW_NAMES = "row names"
+FOOTERS = ("total", "sum", "mean", "average")
 DELIMITERS = "\t;,|"
 # In order of preference, as `plain_name` writes them.
 ID_NAMES = (
     *("participantid", "subjectid", "subid", "scandirid", "subject", "subj", "participant"),
-    *("sub", "patientid", "ptid", "eid", "id"),
+    *("sub", "patientid", "ptid", "rid", "eid", "id"),
 )
 SESSION_NAMES = ("sessionid", "session", "ses", "visitid", "visit", "viscode", "timepoint", "wave")
 
@@ -35,15 +38,42 @@ class Table:
     session_column: str | None = None
 
     def updated(self, newer: "Table") -> "Table":
-        """These rows, with those of the subjects in `newer` replaced by theirs."""
-        replaced = match_ids(self.cells.index, newer.cells.index)
-        kept = self.cells[~self.cells.index.isin(list(replaced))]
-        if not len(kept):
-            return newer
+        """`newer`'s cells in place of these. Other subjects, visits and columns are kept."""
         respelt = {plain_name(name): name for name in newer.cells}
-        kept = kept.rename(columns=lambda name: respelt.get(plain_name(name), name))
-        cells = pd.concat([newer.cells, kept]).fillna("")
-        return Table(cells, newer.session_column or self.session_column)
+        session = newer.session_column or self.session_column
+        old = self.cells.rename(
+            index=match_ids(self.cells.index, newer.cells.index),
+            columns=lambda name: (
+                session if name == self.session_column else respelt.get(plain_name(name), name)
+            ),
+        )
+        by_visit = session if self.session_column and newer.session_column else None
+        left, right = (
+            pd.DataFrame(
+                {
+                    "id": own.index,
+                    "visit": own[by_visit].map(loose_id).to_numpy() if by_visit else "",
+                }
+            ).reset_index(names=side)
+            for side, own in (("old", old), ("new", newer.cells))
+        )
+        rows = right.merge(left, how="outer", on=["id", "visit"])
+        new, old = (
+            own.reset_index(drop=True).reindex(rows[side]).reset_index(drop=True)
+            for side, own in (("new", newer.cells), ("old", old))
+        )
+        cells = new.combine_first(old).reindex(columns=list(dict.fromkeys([*new, *old])))
+        return Table(cells.astype(object).fillna("").set_axis(rows["id"].tolist()), session)
+
+    def without(self, subjects: Iterable[str]) -> "Table":
+        known = list(match_ids(subjects, self.cells.index).values())
+        return Table(self.cells[~self.cells.index.isin(known)], self.session_column)
+
+    def lacks_visit(self, subject: str, session: str | None) -> bool:
+        if not (self.session_column and session):
+            return False
+        visits = self.cells.loc[[subject], self.session_column]
+        return visits.any() and not match_ids([session], visits)
 
     def rows_of(self, scans: Iterable[tuple[str, str | None]]) -> pd.DataFrame:
         """A row for each scan's (table ID, session).
@@ -73,15 +103,22 @@ def _agreed(cells: Iterable[str]) -> str:
 def read_table(source: TableSource, id_column: str | None = None) -> Table:
     """Read a CSV, TSV or xlsx file, or a DataFrame."""
     if isinstance(source, pd.DataFrame):
-        frame = source.reset_index() if source.index.name else source
+        frame = source.reset_index(
+            names=[name or "" for name in source.index.names], allow_duplicates=True
+        )
+        frame = frame.loc[:, ~frame.columns.duplicated() | ~frame.columns.isin(source.index.names)]
         rows = [list(map(str, frame.columns)), *_text_rows(frame)]
     else:
-        rows = _read_rows(Path(source))
+        rows = _read_rows(Path(source).expanduser())
     cells = _under_header([[" ".join(cell.split()) for cell in row] for row in rows])
     id_column = find_column(id_column, cells) if id_column else _guess_id_column(cells)
     if (blank := cells[id_column] == "").any():
         row = listing(filter(None, cells[blank].iloc[0]), 4)
         raise VoxelgramError(f"A row of the table has no {id_column!r}: {row}. Fill or delete it.")
+    if (last := cells[id_column].iloc[-1]).casefold() in FOOTERS:
+        raise VoxelgramError(f"The table's last row, {last!r}, is not a subject. Delete it.")
+    if id_column != ROW_NAMES:
+        cells = cells.drop(columns=ROW_NAMES, errors="ignore")
     cells = cells.drop_duplicates().set_index(id_column).rename_axis(None)
     for name in cells:
         cells[name] = _plain_numbers(cells[name])
@@ -106,15 +143,16 @@ def _read_rows(path: Path) -> list[list[str]]:
         raise VoxelgramError(f"The table {path} does not exist.")
     if path.stat().st_size > MAX_TABLE_BYTES:
         raise VoxelgramError(f"{path} is over the limit of 200 MiB. Keep the columns you need.")
-    if path.suffix.lower() == ".xlsx":
-        return _text_rows(pd.read_excel(path, header=None, dtype=str, na_filter=False))
     try:
+        if path.suffix.lower() == ".xlsx":
+            sheet = pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="openpyxl")
+            return _text_rows(sheet)
         text = path.read_text(encoding="utf-8-sig")
         head = text.split("\n", 50)[:50]
         delimiter = max(DELIMITERS, key=lambda mark: _table_width(csv.reader(head, delimiter=mark)))
         return list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-    except (UnicodeDecodeError, csv.Error) as error:
-        raise VoxelgramError(f"{path} is not a UTF-8 CSV or TSV file: {error}.") from None
+    except (UnicodeDecodeError, csv.Error, BadZipFile) as error:
+        raise VoxelgramError(f"{path} is not a UTF-8 CSV or TSV file, or xlsx: {error}.") from None
 
 
 def _table_width(rows: Iterable[list[str]]) -> tuple[int, int]:
@@ -126,7 +164,7 @@ def _table_width(rows: Iterable[list[str]]) -> tuple[int, int]:
 def _under_header(rows: list[list[str]]) -> pd.DataFrame:
     """The rows below the header, past any title: a row that is short or mostly empty."""
     rows = [row for row in rows if any(row) and not row[0].startswith("# ")]
-    filled = [sum(map(bool, row)) for row in rows]
+    filled = [1 + sum(map(bool, row[1:])) for row in rows]  # row names have an empty header
     fullest, width = max(filled, default=0), _table_width(rows)[1]
     headers = (
         i
@@ -149,7 +187,11 @@ def _under_header(rows: list[list[str]]) -> pd.DataFrame:
     if twice := [name for name, count in Counter(header).items() if name and count > 1]:
         raise VoxelgramError(f"The table has two columns called {listing(twice)}: rename one.")
     frame = pd.DataFrame([row[:named] for row in body], columns=header[:named], dtype=object)
-    return frame.loc[:, frame.columns != ""]  # R's row names have no header
+    # R and pandas write row names with no header. Unless they just count, they may be the IDs.
+    counts = all(cell.isdigit() for cell in frame.iloc[:, 0]) and int(frame.iloc[0, 0]) <= 1
+    if not header[0] and not counts and frame.iloc[:, 0].is_unique and frame.iloc[:, 0].all():
+        frame.columns = [ROW_NAMES, *frame.columns[1:]]
+    return frame.loc[:, frame.columns != ""]
 
 
 def _named(cells: pd.DataFrame, names: Iterable[str]) -> str | None:
@@ -160,7 +202,9 @@ def _named(cells: pd.DataFrame, names: Iterable[str]) -> str | None:
 def _guess_id_column(cells: pd.DataFrame) -> str:
     if column := _named(cells, ID_NAMES):
         return column
-    if cells.iloc[:, 0].is_unique:
+    # Numbers in an unknown column could as well be ages or scores.
+    first = cells.iloc[:, 0]
+    if first.is_unique and (first.name == ROW_NAMES or as_numbers(first).isna().all()):
         return str(cells.columns[0])
     raise VoxelgramError(f"Name the column of subject IDs with --id-column: {listing(cells, 30)}.")
 

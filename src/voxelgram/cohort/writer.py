@@ -72,6 +72,7 @@ def add_scans(manifest: Manifest, incoming: Sequence[Incoming], cluster: Cluster
     finally:
         cluster.client.cancel(futures)
         manifest.save()
+    _forget_renamed(manifest, incoming)
     _remove_unlisted(manifest)
     if problems:
         raise VoxelgramError(
@@ -95,6 +96,17 @@ def ingest_scan(store: str, item: Incoming, earlier: Entry) -> StoredScan | str:
     if held and held.digest != scan.digest and old != new:
         return f"{new} is not the scan that the store holds for {item.name}, from {old}."
     return scan
+
+
+def _forget_renamed(manifest: Manifest, incoming: Sequence[Incoming]) -> None:
+    """A scan that came again under another name is not a second scan of its subject."""
+    names = {item.name for item in incoming}
+    came = {(i.entry.subject, i.entry.scan.digest) for i in incoming if i.entry.scan}
+    for name, entry in list(manifest.entries.items()):
+        is_copy = entry.scan and name not in names and (entry.subject, entry.scan.digest) in came
+        if is_copy and not Path(entry.source[0][0]).exists():
+            del manifest.entries[name]
+    manifest.save()
 
 
 def _remove_unlisted(manifest: Manifest) -> None:

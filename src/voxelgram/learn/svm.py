@@ -63,14 +63,20 @@ def _pairs(n_classes: int) -> np.ndarray:
 def vote(decisions: np.ndarray, n_classes: int) -> np.ndarray:
     """From (..., pairs) decisions to (..., classes) scores."""
     first, second = np.eye(n_classes)[_pairs(n_classes).T]
-    margins = decisions @ (first - second)
+    summed = decisions @ (first - second)
     votes = (decisions > 0) @ (first - second) + second.sum(axis=0)
-    return votes + margins / (3 * (np.abs(margins) + 1))
+    return votes + summed / (3 * (np.abs(summed) + 1))
 
 
 def winners(scores: np.ndarray) -> np.ndarray:
     """The class with the most votes; of several, the first, as libsvm chooses."""
     return scores.round().argmax(axis=-1)
+
+
+def margins(scores: np.ndarray) -> np.ndarray:
+    """Each class's summed decisions, back from its score."""
+    squashed = 3 * (scores - scores.round())
+    return squashed / (1 - np.abs(squashed))
 
 
 def fit_svr(

@@ -42,6 +42,13 @@ def brain_maps(study: Findings) -> Figures:
     inside = np.flatnonzero(outline.any(axis=(0, 1)))
     cuts = np.unique(np.quantile(inside, np.linspace(0.15, 0.85, 7), method="nearest"))
     images = {"mask": outline, **{name: upright(image)[0] for name, image in study.maps.items()}}
+    # A mask of everything says nothing, and fft+pca-st's maps may be those of fft.
+    distinct = {values.tobytes(): name for name, values in reversed(images.items())}
+    images = {
+        k: v for k, v in images.items() if k in distinct.values() and not (k == "mask" and v.all())
+    }
+    if not images:
+        return
     across = 1 if len(cuts) > 1 else 4  # maps that are one slice thick stand side by side
     down = -(-len(images) // across)
     figure = Figure((WIDTH, down * (1.45 if across == 1 else 2.1)), layout="constrained")
@@ -73,5 +80,5 @@ def brain_maps(study: Findings) -> Figures:
     )
     yield (
         figure,
-        f"The mask{' and the maps' * bool(study.maps)}, in slices from below, with the subject's left on the left. {meaning * bool(study.maps)}",
+        f"Slices from the bottom up, with the subject's left on the left. {meaning * bool(study.maps)}",
     )

@@ -60,7 +60,10 @@ def against_baselines(study: Findings) -> Figures:
                     label="baseline" if inputs == "none" else inputs,
                 )
                 if inputs in ("none", "phenotypes"):
-                    axes.axvline(some[metric].iloc[0], color=COLOURS[inputs], lw=0.8, ls="--")
+                    level = some[metric].iloc[0]
+                    if (inputs, split, metric) == ("none", "cv", "accuracy"):
+                        level = study.details["chance"][task]
+                    axes.axvline(level, color=COLOURS[inputs], lw=0.8, ls="--")
             axes.set_yticks(list(place.values()), list(place))
             axes.invert_yaxis()
             axes.set(title=task, xlabel="Mean squared error" if metric == "mse" else "Accuracy")
@@ -122,7 +125,7 @@ def _roc(study: Findings, axes: Axes) -> None:
         axes.plot(false, true, color=COLOURS[inputs], label=inputs)
     axes.plot([0, 1], [0, 1], color="0.5", lw=0.8, ls="--")
     axes.set(
-        title=f"Detecting {study.details['positive']}",
+        title=f"Positive: {study.details['positive']}",
         xlabel="1 - specificity",
         ylabel="Sensitivity",
         aspect=1,
@@ -137,8 +140,10 @@ def widths_and_vectors(study: Findings) -> Figures:
     figure, (left, right) = panels(2, 3.6)
     methods = list(dict.fromkeys(row[0] for row in tried))
     for (method, learner, _), folds in tried.items():
-        # Folds refine different widths, so each is measured from its own error at the first.
-        by_fold = pd.DataFrame(folds).T.sort_index()
+        # Folds refine different widths, so each is measured from its own error at a shared one.
+        by_fold = pd.DataFrame(
+            [{round(w, 3): e for w, e in own.items()} for own in folds]
+        ).T.sort_index()
         start = by_fold.dropna().iloc[len(by_fold.dropna()) // 2]
         mean = (by_fold - start).mean(axis=1) + start.mean()
         style: dict = {"color": f"C{methods.index(method)}", "ls": "-" if learner == "rvr" else ":"}
@@ -176,7 +181,7 @@ def components(study: Findings) -> Figures:
             right.plot(x, component, lw=1, label=f"component {i + 1}")
         right.axhline(0, color="0.7", lw=0.5)
         right.set(xlabel=name, ylabel="Loading")
-        legend(right)
+        legend(right, loc="upper left", bbox_to_anchor=(1, 1))
         yield (
             figure,
             f"PCA-t of the {domain}, which keeps {found.shape[1]} of {len(found)} components (dashed line).",
@@ -193,14 +198,17 @@ def _points(study: Findings, count: int, is_spectrum: bool) -> tuple[np.ndarray,
 
 
 def frequency_profiles(study: Findings) -> Figures:
-    if profiles := {k: v for k, v in study.details.get("profiles", {}).items() if v.any()}:
+    if profiles := {k: v for k, v in study.details.get("profiles", {}).items() if v[1:].any()}:
         figure, (axes,) = panels(1, 2.8)
         for name, values in profiles.items():
             x, title = _points(study, len(values), True)
-            axes.plot(x, values / values.max(), lw=1, label=name.replace("_", ": "))
+            axes.plot(x[1:], values[1:] / values[1:].max(), lw=1, label=name.replace("_", ": "))
         axes.set(xlabel=title, ylabel="Size, relative to the largest")
         legend(axes)
-        yield figure, "Where in the spectrum the FFT models look: the root mean square over voxels."
+        yield (
+            figure,
+            "Where in the spectrum the FFT models look: the root mean square over voxels, above DC.",
+        )
 
 
 def subjects(study: Findings) -> Figures:

@@ -92,6 +92,8 @@ def _rival(study: Findings, row: pd.Series) -> tuple[pd.Series, pd.Series]:
 def _task_finding(study: Findings, task: str) -> str:
     row = study.headline(study.summary, task).iloc[0]
     rival, test = _rival(study, row)
+    if rival["inputs"] == "none" and "chance" in study.details:
+        rival = pd.Series({**rival, "accuracy": study.details["chance"][task]})
     wins = test["difference"] > 0 and test["p"] < SIGNIFICANT
     if row["inputs"] == "both":
         other = f"the {rival['method']}"

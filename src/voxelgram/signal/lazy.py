@@ -40,6 +40,7 @@ def resample(
     The default duration is the shortest scan's. The default period is the TR where all scans
     share one, else 0.5 s. `scans` needs the coordinate `tr`, and `n_volumes` if it is padded.
     """
+    _require_array(scans)
     if "tr" not in scans.coords or "time" not in scans.dims:
         raise VoxelgramError("Resampling needs a `time` dimension and a `tr` coordinate.")
     trs = np.atleast_1d(scans["tr"]).tolist()
@@ -92,7 +93,7 @@ def apply_mask(scans: xr.DataArray, mask: masking.MaskSource = None) -> xr.DataA
     `mask` is a file, an image or an array. Without one it is found from up to 32 of the scans,
     which are read at once; where they come from a store, as they were before any step.
     """
-    origin, space = trace(scans), Resampling(_grid(scans))
+    space, origin = Resampling(_grid(scans)), trace(scans)
     if origin:
         space = Resampling(origin.grid, origin.steps.get("average", 1))
     if mask is not None:
@@ -128,6 +129,7 @@ def spectrum(scans: xr.DataArray) -> xr.DataArray:
 
 
 def require_one_length(scans: xr.DataArray) -> None:
+    _require_array(scans)
     if "time" not in scans.dims:
         raise VoxelgramError("This step needs series, with a `time` dimension.")
     padded = "n_volumes" in scans.coords and (scans["n_volumes"] < scans.sizes["time"]).any()
@@ -135,7 +137,15 @@ def require_one_length(scans: xr.DataArray) -> None:
         raise VoxelgramError("The scans differ in length or TR. Call vg.signal.resample first.")
 
 
+def _require_array(scans: object) -> None:
+    if not isinstance(scans, xr.DataArray):
+        raise VoxelgramError(
+            f"Expected a DataArray such as cohort.bold, not a {type(scans).__name__}."
+        )
+
+
 def _grid(scans: xr.DataArray) -> Grid:
+    _require_array(scans)
     if not set(SPACE) <= set(scans.dims):
         raise VoxelgramError(f"This step needs the dimensions x, y and z, not {scans.dims}.")
     affine = np.array(scans.attrs.get("affine", np.eye(4)), dtype=float)

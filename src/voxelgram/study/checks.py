@@ -28,7 +28,7 @@ def site_labels(sample: Sample, site: str | None) -> np.ndarray:
 
 
 def from_distances(
-    squares: np.ndarray, sample: Sample, sites: np.ndarray, folds: Folds, console: Console
+    squares: np.ndarray, sample: Sample, sites: np.ndarray | None, folds: Folds, console: Console
 ) -> tuple[dict[str, Any], np.ndarray]:
     """The findings for `study.json`, and two kPCA scores of the first scans, to draw."""
     names = sample.table["subject"].to_numpy()
@@ -41,7 +41,7 @@ def from_distances(
     if found["copies"]:
         pairs = listing((" and ".join(pair) for pair in found["copies"]), 4, "; ")
         console.print(f"Nearly identical scans of different subjects: {pairs}")
-    if len(set(sites[: folds.n_training])) > 1:
+    if sites is not None and len(set(sites[: folds.n_training])) > 1:
         found["site"] = _site_from_scans(squares, sites, folds)
         console.print(
             "The scans predict the site with {accuracy:.0%} accuracy, "

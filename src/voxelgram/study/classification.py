@@ -9,7 +9,7 @@ import numpy as np
 from dask.delayed import Delayed
 
 from voxelgram.cluster import Cluster
-from voxelgram.learn.svm import winners
+from voxelgram.learn.svm import margins, winners
 from voxelgram.reduce.graphs import constant
 from voxelgram.reduce.survey import SPECTRA
 from voxelgram.signal.pipeline import Pipeline
@@ -68,6 +68,8 @@ class Classification:
             if len(task.classes) == 2:
                 result.details["positive"] = task.classes[task.control != 1]
             result.outcomes.append(_baseline(task, folds))
+            chance = result.outcomes[-1].merit[: folds.n_training].mean()
+            result.details.setdefault("chance", {})[task.name] = chance
             result.outcomes += [self._outcome(t, row, fits, folds) for row in self.rows]
         if first and summaries and summaries.whole:
             whole = dask.delayed(_distances)(evidence, min(summaries.whole))
@@ -151,9 +153,12 @@ def _baseline(task: Task, folds: Folds) -> Outcome:
         [np.bincount(task.codes[folds.train(i)]).argmax() for i in range(len(folds))]
     )
     no_ranking = np.zeros((len(task.codes), len(task.classes)))
-    return _outcome(
-        task, Row("baseline", "majority", "none"), majority[folds.of_row], no_ranking, folds
-    )
+    row = Row("baseline", "majority", "none")
+    outcome = _outcome(task, row, majority[folds.of_row], no_ranking, folds)
+    # Whichever class a test fold has more of, its training fold has less of, so this row can fall
+    # far below chance. Other rows have to beat the whole cohort's commonest class instead.
+    outcome.merit = 1.0 * (task.codes == np.bincount(task.codes[: folds.n_training]).argmax())
+    return outcome
 
 
 def _outcome(
@@ -166,6 +171,5 @@ def _outcome(
     classes = np.array(task.classes, dtype=object)
     columns = {"observed": classes[task.codes], "predicted": classes[predicted]}
     if len(classes) == 2:  # the SVM's own decision, positive for the second class or the patients
-        squashed = (scores[:, 1] - scores[:, 1].round()) * 3 * (-1 if task.control == 1 else 1)
-        columns["decision"] = squashed / (1 - np.abs(squashed))
+        columns["decision"] = margins(scores)[:, int(task.control != 1)]
     return Outcome(task.name, row, columns, 1.0 * (predicted == task.codes), metrics)

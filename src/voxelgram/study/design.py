@@ -9,6 +9,7 @@ import nibabel as nib
 import numpy as np
 
 from voxelgram.cluster import Cluster, ClusterOptions, connect, open_console
+from voxelgram.cohort.columns import interpret
 from voxelgram.cohort.dataset import CohortSource
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.phenotypes import Phenotypes
@@ -44,11 +45,11 @@ class Design:
         # The site joins the phenotypes: scans that only tell sites apart then add nothing.
         wanted = {"phenotypes": phenotypes and phenotypes + site, "site": site}
         wanted["confounds"] = names(settings["confounds"])
-        used = [name for own in wanted.values() for name in own]
+        used = [name for own in wanted.values() for name in own] + [settings["groups"]]
         target, where = settings["target"], settings["where"]
         sample = draw_sample(cohort, holdout, target, used, where, settings["id_column"])
         categorical = {sample.column(name).name for name in names(settings["categorical"]) + site}
-        columns = {}
+        sites, columns = {sample.column(name).name for name in site}, {}
         for role, own in wanted.items():
             found = {column.name: column for column in map(sample.column, own)}
             if sample.column(target).name in found:
@@ -56,7 +57,12 @@ class Design:
                     f"The target {target!r} cannot be in --{role} too: it would leak."
                 )
             if found:
-                columns[role] = [Column.read(c, name in categorical) for name, c in found.items()]
+                columns[role] = [
+                    Column.read(
+                        interpret(c[: sample.n_training]), name in categorical, name in sites
+                    )
+                    for name, c in found.items()
+                ]
         if not sample.origin and ("confounds" in columns or settings["combat"]):
             raise VoxelgramError(
                 "--confounds and --combat clean scans, and a table alone has none."
@@ -65,7 +71,10 @@ class Design:
 
     @cached_property
     def tables(self) -> dict[str, Phenotypes]:
-        return {role: encode(own, self.sample.table) for role, own in self.columns.items()}
+        return {
+            role: encode(own, self.sample.table, self.sample.n_training)
+            for role, own in self.columns.items()
+        }
 
     @property
     def rivals(self) -> list[str]:
@@ -79,9 +88,13 @@ class Design:
 
     def folds(self, strata: np.ndarray, repeat: int = 0) -> Folds:
         """A study that is saved ends its first repeat with a fit on all training rows."""
-        given = [self.settings[name] for name in ("folds", "fold_column", "groups")]
+        folds, column, groups = (self.settings[name] for name in ("folds", "fold_column", "groups"))
         final = self.settings["out"] is not None and repeat == 0
-        return make_folds(self.sample, strata, *given, self.settings["seed"] + repeat, final)
+        sites = np.unique(self.sites, return_inverse=True)[1][: len(strata)]
+        strata = strata * len(self.sites) + sites  # each fold gets its share of each site's classes
+        return make_folds(
+            self.sample, strata, folds, column, groups, self.settings["seed"] + repeat, final
+        )
 
     def shuffles(self, target: np.ndarray, folds: Folds) -> np.ndarray:
         """(permutations, rows): the row whose target each row takes."""
@@ -103,10 +116,8 @@ class Design:
 def _check(settings: dict[str, Any]) -> None:
     if settings["out"] is not None:
         require_free(settings["out"])
-    if not 0 <= settings["permutations"] <= MOST_PERMUTATIONS or settings["seed"] < 0:
-        raise VoxelgramError(
-            f"--permutations takes 0 to {MOST_PERMUTATIONS}, and --seed 0 or more."
-        )
+    if not 0 <= settings["permutations"] <= MOST_PERMUTATIONS:
+        raise VoxelgramError(f"--permutations takes 0 to {MOST_PERMUTATIONS}.")
     if not 1 <= settings["repeats"] <= MOST_REPEATS:
         raise VoxelgramError(f"--repeats takes 1 to {MOST_REPEATS}, not {settings['repeats']}.")
     if settings["repeats"] > 1 and (settings["fold_column"] or settings["folds"] == "loo"):
@@ -142,9 +153,12 @@ def conduct(
     saved = design.saved_row(rows)
     readings = {settings["target"]: target_reading}
     for column in (column for own in design.columns.values() for column in own):
-        readings[column.name] = column.describe(sample.column(column.name))
+        readings[column.name] = column.describe(
+            interpret(sample.column(column.name)[: sample.n_training])
+        )
     console = open_console(where_to_run.get("quiet", False))
     record = start_record(settings, sample, readings, console)
+    design.tables  # noqa: B018 (refuses a bad column before any scan is read)
     splits = [design.folds(strata, repeat) for repeat in range(settings["repeats"])]
     with connect(**where_to_run) as cluster:
         pipeline = None
@@ -163,16 +177,18 @@ def conduct(
         details["mask"] = nib.Nifti1Image(volume, pipeline.space.source.affine)
     if first.distances is not None:
         record["checks"], details["scores"] = checks.from_distances(
-            first.distances, sample, design.sites, splits[0], console
+            first.distances,
+            sample,
+            None if settings["combat"] else design.sites,
+            splits[0],
+            console,
         )
     if first.predictors:
         model = Model.of(
             first.predictors, design.columns, pipeline, sample.origin, sample.n_training
         )
     elif settings["out"] is not None:
-        console.print(
-            "No model is saved with --combat, whose fit belongs to the cohort's features."
-        )
+        console.print("--combat saves no model, and no maps of a classifier.")
     study = Study(**tables, record=record, maps=first.maps, details=details, model=model)
     if settings["out"] is not None:
         study.save(settings["out"])

@@ -1,6 +1,7 @@
 """Read a study's phenotype columns as numbers or as categories, and say which."""
 
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 
@@ -12,6 +13,7 @@ from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.phenotypes import Phenotypes
 
 SITE_WORDS = re.compile(r"(?<![a-z])(site|centre|center|scanner)(?![a-z])", re.IGNORECASE)
+MOST_LEVELS = 20
 LOOKS_NUMERIC = re.compile(r"[-+<>=~]*\s?[\d.,' ]*\d\s?(%|\+|[a-z]{1,6})?", re.IGNORECASE)
 
 
@@ -21,25 +23,40 @@ class Column:
 
     name: str
     levels: list[str] | None  # None for numbers
+    is_site: bool = False  # new subjects may come from new sites
 
     @classmethod
-    def read(cls, column: pd.Series, categorical: bool) -> "Column":
+    def read(cls, column: pd.Series, categorical: bool, is_site: bool) -> "Column":
         name = str(column.name)
         if column.isna().all():
             raise VoxelgramError(f"The column {name!r} has no values for these subjects.")
         # "SiteID" and "scan_site" name a site; "composite" does not.
         names_a_site = SITE_WORDS.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
         is_code = names_a_site and (as_numbers(column).dropna() % 1 == 0).all()
-        if categorical or is_code or not is_numeric(column, "--categorical"):
-            return cls(name, sorted(column.dropna().map(as_label).unique()))
-        return cls(name, None)
+        if not (categorical or is_code) and is_numeric(column, "--categorical"):
+            return cls(name, None)
+        levels = sorted(column.dropna().map(as_label).unique())
+        if not categorical and len(levels) > max(MOST_LEVELS, column.count() / 2):
+            raise VoxelgramError(
+                f"The column {name!r} is text that differs in most rows ({listing(levels, 3)}). "
+                "Turn it into numbers, or read it as categories with --categorical."
+            )
+        return cls(name, levels, is_site or bool(names_a_site))
 
-    def encode(self, column: pd.Series) -> np.ndarray:
+    def encode(self, column: pd.Series, n_training: int) -> np.ndarray:
         if self.levels is None:
             return require_numbers(column)[:, None]
-        labels = np.array([as_label(value).casefold() for value in column], object)
-        one_hot = labels[:, None] == np.array([level.casefold() for level in self.levels], object)
-        return np.where(column.isna().to_numpy()[:, None], np.nan, one_hot)
+        labels, known = np.array([*map(_level, column)]), column.notna().to_numpy()
+        one_hot = labels[:, None] == np.array([*map(_level, self.levels)])
+        if (unseen := known & ~one_hot.any(axis=1)).any() and not self.is_site:
+            values = listing(column[unseen].map(as_label).unique())
+            news = (
+                f"The column {self.name!r} has {values}, but had {listing(self.levels)} in training"
+            )
+            if (unseen == known)[n_training:].all():
+                raise VoxelgramError(f"{news}. Code it the same way.")
+            warnings.warn(f"{news}. They count as none of those.", stacklevel=2)
+        return np.where(known[:, None], one_hot, np.nan)
 
     def describe(self, column: pd.Series) -> str:
         missing = f"; {column.isna().sum()} missing" if column.isna().any() else ""
@@ -48,8 +65,18 @@ class Column:
         return f"{len(self.levels)} categories: {listing(self.levels)}{missing}"
 
 
-def encode(columns: Sequence[Column], table: pd.DataFrame) -> Phenotypes:
-    blocks = [own.encode(interpret(table[find_column(own.name, table)])) for own in columns]
+def _level(value: object) -> str:
+    """One subject alone makes 01 a number, so numbers are compared by value."""
+    try:
+        return repr(float(as_label(value)))
+    except ValueError:
+        return as_label(value).casefold()
+
+
+def encode(columns: Sequence[Column], table: pd.DataFrame, n_training: int = 0) -> Phenotypes:
+    blocks = [
+        own.encode(interpret(table[find_column(own.name, table)]), n_training) for own in columns
+    ]
     is_number = [own.levels is None for own in columns for _ in own.levels or [""]]
     return Phenotypes(np.hstack(blocks), np.array(is_number))
 

@@ -86,6 +86,11 @@ def require_enough(task: Task, folds: Folds, fewest: int) -> None:
     counts = [
         len(np.unique(folds.units[:n][task.codes[:n] == c])) for c in range(len(task.classes))
     ]
+    if absent := [c for c, k in zip(task.classes, counts, strict=True) if not k]:
+        raise VoxelgramError(
+            f"Only the holdout has the class {listing(map(repr, absent))}. "
+            "Merge it with --relabel, or leave it out with --where."
+        )
     if rare := [f"{c!r} has {k}" for c, k in zip(task.classes, counts, strict=True) if k < fewest]:
         raise VoxelgramError(
             f"Each class needs {fewest} subjects or groups for these folds, but {listing(rare)}. "

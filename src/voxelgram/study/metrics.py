@@ -29,9 +29,13 @@ def classification_metrics(
         "accuracy": correct.mean(),
         "balanced_accuracy": np.nanmean(recalls),
         "auc": _auc(observed, scores, fold_of_row),
+        # How many scans each share effectively rests on.
+        "balanced_accuracy_n": np.count_nonzero(sizes) ** 2 / np.sum(1 / sizes[sizes > 0]),
+        "auc_n": sizes[sizes > 0].min(),
     }
     if control is not None:
         found |= {"sensitivity": recalls[1 - control], "specificity": recalls[control]}
+        found |= {"sensitivity_n": sizes[1 - control], "specificity_n": sizes[control]}
     return found
 
 
@@ -42,7 +46,8 @@ def _auc(observed: np.ndarray, scores: np.ndarray, fold_of_row: np.ndarray) -> f
         sizes = np.bincount(fold)
         inside = np.stack([np.bincount(fold, own) for own in members.T], axis=1)
         pairs = (inside * (sizes[:, None] - inside)).sum(axis=0)
-        if pairs.any():  # else each fold has one class, as under leave-one-out
+        # Unless most folds have one class, as under leave-one-out.
+        if pairs.any() and 2 * sizes[inside.max(axis=1) < sizes].sum() > len(fold):
             # One ranking serves all folds: each fold's scores are lifted above those before it.
             ranks = stats.rankdata(scores + fold[:, None] * (np.ptp(scores) + 1), axis=0)
             ranks -= (np.cumsum(sizes) - sizes)[fold, None]
@@ -77,35 +82,41 @@ def with_uncertainty(
     """Each metric's mean over the repeats, its SD between folds, and its 95% interval.
 
     The interval is a jackknife over folds, or over a holdout's subjects, widened for the overlap.
+    A share's is never narrower than Wilson's, which a perfect score would otherwise make it.
     """
-    whole, by_fold, variances = [], [], []
+    whole = [metrics(rows) for metrics, _ in repeats]
+    by_fold, variances = [], []
     for metrics, folds in repeats:
         block, overlap = blocks_of(rows, folds)
         count = block.max() + 1
         if overlap and count <= MOST_BLOCKS:
-            by_fold += [list(metrics(rows[block == i]).values()) for i in range(count)]
-        block, kept = block % MOST_BLOCKS, min(count, MOST_BLOCKS)
-        whole.append(metrics(rows))
+            by_fold += [metrics(rows[block == i]) for i in range(count)]
+        kept = min(count, MOST_BLOCKS)
         if kept > 1:
-            without = [list(metrics(rows[block != i]).values()) for i in range(kept)]
-            variances.append(
-                np.var(without, axis=0) * (kept - 1) * (1 / len(repeats) + count * overlap)
-            )
+            without = [list(metrics(rows[block % kept != i]).values()) for i in range(kept)]
+            widening = 1 / len(repeats) + count * overlap
+            variances.append(np.var(without, axis=0) * (kept - 1) * widening)
+    errors = np.sqrt(np.mean(variances, axis=0)) if variances else np.full(len(whole[0]), np.nan)
+    independent = len(np.unique(folds.units[rows])) / len(rows)
     found: dict[str, float] = {}
-    for i, name in enumerate(whole[0]):
-        value, spread = (
-            np.mean([own[name] for own in whole]),
-            [own[i] for own in by_fold if own[i] == own[i]],
-        )
-        reach = (
-            stats.t.ppf(0.975, kept - 1) * np.sqrt(np.mean(variances, axis=0)[i])
-            if variances
-            else np.nan
-        )
+    for name, reach in zip(whole[0], errors * stats.t.ppf(0.975, kept - 1), strict=True):
+        if name.endswith("_n"):
+            continue
+        value = float(np.mean([own[name] for own in whole]))
         low, high = np.clip([value - reach, value + reach], *BOUNDS.get(name, (0, 1)))
-        sd = np.std(spread, ddof=1) if len(spread) > 1 else np.nan
+        if name not in BOUNDS:
+            least = _wilson(value, independent * whole[0].get(f"{name}_n", len(rows)))
+            low, high = np.fmin(low, least[0]), np.fmax(high, least[1])
+        spread = [own[name] for own in by_fold if not np.isnan(own[name])]
+        sd = float(np.std(spread, ddof=1)) if len(spread) > 1 else np.nan
         found |= {name: value, f"{name}_sd": sd, f"{name}_low": low, f"{name}_high": high}
     return found
+
+
+def _wilson(share: float, count: float) -> np.ndarray:
+    z2 = stats.norm.ppf(0.975) ** 2
+    reach = np.sqrt(z2 * (count * share * (1 - share) + z2 / 4))
+    return np.clip((count * share + z2 / 2 + np.array([-reach, reach])) / (count + z2), 0, 1)
 
 
 def paired_p(differences: np.ndarray, overlap: float) -> np.ndarray:

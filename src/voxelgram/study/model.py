@@ -106,6 +106,10 @@ class Model:
 def load_model(results: str | Path) -> Model:
     """Open the model in a study's folder, or a `model` folder itself."""
     folder = Path(results).expanduser()
+    if (folder / "study.json").exists() and not (folder / "model").exists():
+        raise VoxelgramError(
+            f"{folder} has no model. A study needs `out` and no --combat to fit one."
+        )
     return archive.load(
         folder / "model" if (folder / "model").is_dir() else folder, CLASSES, FORMAT_VERSION
     )
@@ -117,6 +121,8 @@ def predict(
     """`load_model(results).predict(cohort)`, also written to the TSV file `out` if that is given."""
     path = None if out is None else Path(out).expanduser()
     if path and path.exists():
+        if path.is_dir():
+            raise VoxelgramError(f"--out takes a file, such as {path / 'predicted.tsv'}.")
         with path.open("rb") as file:
             if not file.readline().startswith(b"subject\tscan\tpredicted\t"):
                 raise VoxelgramError(

@@ -1,7 +1,11 @@
 """The options that classification and regression share."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any, TypeAlias
+
+import numpy as np
+import pandas as pd
 
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.study.tables import Row
@@ -9,6 +13,7 @@ from voxelgram.study.tables import Row
 Names: TypeAlias = str | Sequence[str] | None
 
 AUTO = "auto"
+COUNTS = ("folds", "seed", "repeats", "permutations", "average", "bag_size", "max_bags")
 
 # What a preset may set, and so cannot be a default in a signature.
 DEFAULTS = {"folds": 10, "average": 1}
@@ -16,7 +21,7 @@ DEFAULTS = {"folds": 10, "average": 1}
 
 def names(value: Names) -> list[str]:
     """A list of names, from a list or from text with commas."""
-    parts = value.split(",") if isinstance(value, str) else value or []
+    parts = value.split(",") if isinstance(value, str) else [] if value is None else list(value)
     return list(dict.fromkeys(part.strip() for part in parts if part.strip()))
 
 
@@ -27,11 +32,23 @@ def with_preset(
     if given["preset"] not in (None, *presets):
         raise VoxelgramError(f"--preset takes {listing(presets)} here, not {given['preset']!r}.")
     fallback = {**DEFAULTS, **presets.get(given["preset"], {})}
-    return {
-        name: fallback.get(name) if value is None else value
+    settings = {
+        name: fallback.get(name) if value is None else _plain(name, value)
         for name, value in given.items()
         if name != "where_to_run"
     }
+    for name in COUNTS:
+        if (value := settings.get(name)) is not None and re.fullmatch(r"\d+(\.0)?", str(value)):
+            settings[name] = int(float(value))
+        elif value is not None and (name, value) != ("folds", "loo"):
+            raise VoxelgramError(f"--{name.replace('_', '-')} takes a whole number, not {value!r}.")
+    return settings
+
+
+def _plain(name: str, value: Any) -> Any:
+    """NumPy's numbers and pandas' lists of names as Python's own."""
+    is_numpy = isinstance(value, np.generic | np.ndarray | pd.Index) and name != "mask"
+    return value.tolist() if is_numpy else value
 
 
 def choose_rows(

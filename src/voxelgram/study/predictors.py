@@ -12,7 +12,7 @@ from voxelgram.learn.embedding import Embedding
 from voxelgram.learn.ensemble import Ensemble, Inputs
 from voxelgram.learn.phenotypes import Scaler
 from voxelgram.learn.regions import Selection
-from voxelgram.learn.svm import vote, winners
+from voxelgram.learn.svm import margins, vote, winners
 from voxelgram.reduce.linear import Space
 from voxelgram.reduce.survey import SERIES
 from voxelgram.study.tables import Row
@@ -69,20 +69,23 @@ class Classifier:
     classes: list[str]
     terms: list[LinearTerm | KernelTerm | TableTerm]  # the table's first: it fails soonest
     biases: np.ndarray  # for each pair of classes
-    calibration: np.ndarray  # the logit of being right, as a line in the winner's lead
+    slope: float  # of `chance_of_being_right`
 
     def predict(self, subjects: Subjects) -> dict[str, np.ndarray]:
         decisions = self.biases + sum(term.decisions(subjects) for term in self.terms)
         scores = vote(decisions, len(self.classes))
         return {
             "predicted": np.array(self.classes, object)[winners(scores)],
-            "probability": expit(np.polyval(self.calibration, lead(scores))),
+            "probability": chance_of_being_right(scores, self.slope),
         }
 
 
-def lead(scores: np.ndarray) -> np.ndarray:
-    """How far the best class is ahead of the next."""
-    return np.diff(np.sort(scores, axis=-1)[:, -2:])[:, 0]
+def chance_of_being_right(scores: np.ndarray, slope: float) -> np.ndarray:
+    """A logistic curve in the winner's lead over the next class, from even odds at no lead."""
+    own, rows, best = margins(scores), np.arange(len(scores)), winners(scores)
+    lead = own[rows, best].copy()
+    own[rows, best] = -np.inf
+    return expit(slope * np.maximum(lead - own.max(axis=1), 0) - np.log(scores.shape[1] - 1))
 
 
 @dataclass(frozen=True)

@@ -6,12 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import pandas as pd
 
-from voxelgram.cohort.columns import CLASHING, find_column, interpret
+from voxelgram.cohort.columns import find_column, interpret
 from voxelgram.cohort.dataset import CohortSource, open_cohort, phenotype_table, stored_scans
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.origin import Origin
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.errors import VoxelgramError, listing
+from voxelgram.study.where import passing
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ def _select(source: CohortSource, target: str, where: str | None, id_column: str
     target = find_column(target, table)
     reasons = pd.Series("", index=table.index)
     reasons[interpret(table[target]).isna()] = f"no {target}"
-    passes = _passes(table, where) if where else np.ones(len(table), bool)
+    passes = passing(table, where) if where else np.ones(len(table), bool)
     reasons[~passes] = "does not pass --where"
     kept = table[reasons == ""].sort_values("subject", kind="stable")
     if kept.empty:
@@ -71,20 +72,6 @@ def _select(source: CohortSource, target: str, where: str | None, id_column: str
         origin = replace(origin, scans=tuple(origin.scans[i] for i in kept.index))
     left_out = {**cohort.attrs.get("left_out", {}), **left_out}
     return Sample(kept.reset_index(drop=True), len(kept), origin, left_out, mask_scans)
-
-
-def _passes(table: pd.DataFrame, where: str) -> pd.Series:
-    try:
-        as_typed = {n.removesuffix(CLASHING): table[n] for n in table if n.endswith(CLASHING)}
-        passes = table.assign(**as_typed).eval(where, engine="python", local_dict={}, global_dict={})
-    except Exception as error:  # the expression is the user's, and may fail in any way
-        raise VoxelgramError(
-            f'--where {where!r} failed: {error}. Write it like "Site != 2 and `Verbal IQ` > 80" '
-            f"or \"Sex == 'F'\". The columns are {listing(table, 30)}."
-        ) from None
-    if not isinstance(passes, pd.Series) or passes.dtype != bool:
-        raise VoxelgramError(f"--where {where!r} must be true or false for each row; use == or >.")
-    return passes
 
 
 def _joined(training: Sample, holdout: Sample) -> Sample:

@@ -88,7 +88,6 @@ class Summaries:
                 shared = self.cluster.client.persist(dask.delayed(_whole)(found))
             yield folds, dask.delayed(or_)(shared, found)
             del found
-        self.cluster.cache.trim()
 
     def _kept_or_computed(
         self, keys: dict[View, str], axes: dict[str, list[np.ndarray]]

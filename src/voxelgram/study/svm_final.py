@@ -1,12 +1,13 @@
 """The SVMs of the whole training cohort, as a model to save and as brain maps, in one more pass."""
 
+import math
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import dask
 import numpy as np
 from dask.delayed import Delayed
-from sklearn.linear_model import LogisticRegression
+from scipy.optimize import minimize_scalar
 from sklearn.utils.extmath import randomized_svd
 
 from voxelgram.cluster import one_blas_thread
@@ -17,11 +18,17 @@ from voxelgram.reduce.graphs import constant
 from voxelgram.reduce.linear import Space, combine, responses
 from voxelgram.reduce.sweep import Part, sweep
 from voxelgram.study.methods import FINAL_TOLERANCE, Evidence, Model, Setting
-from voxelgram.study.predictors import Classifier, KernelTerm, LinearTerm, TableTerm, lead
+from voxelgram.study.predictors import (
+    Classifier,
+    KernelTerm,
+    LinearTerm,
+    TableTerm,
+    chance_of_being_right,
+)
 from voxelgram.study.summaries import Summaries
 from voxelgram.study.tables import Row
 
-SENSITIVITY_RANK = 8
+SENSITIVITY_RANK, MOST_GRADIENTS = 8, 1000
 
 
 @dataclass(frozen=True)
@@ -61,26 +68,34 @@ def fit_final(evidence: Evidence, job: tuple[Model, int, Setting]) -> FinalFit:
         return FinalFit(model, biases, table)
 
     squares, cleaner = model.squares(evidence, fold, train)
-    squares = squares[train].astype(float)
-    sigma = (
-        model.sigma(squares, np.arange(len(train))) * (setting.width or 1)
-        if model.is_kernel
-        else None
-    )
+    squares, rows = squares[: len(train)], np.arange(len(train))
+    sigma = model.sigma(squares, rows) * (setting.width or 1) if model.is_kernel else None
     raw = rbf(squares, sigma) if sigma else squares / -2
-    # Reduction and scaling are affine in a kernel's row, so unit rows and a zero row reveal them.
-    probes = np.vstack([raw, np.eye(len(train)), np.zeros(len(train))])
-    seen = model.reduced(probes, np.arange(len(train))) @ duals.T * (setting.weight or 1)
-    weights, decisions = (seen[len(train) : -1] - seen[-1]).T, seen[: len(train)].T
-    fit = FinalFit(model, biases + seen[-1], table, weights, decisions, sigma, cleaner)
+    weights, offsets = _on_raw_kernel(model, raw, duals * (setting.weight or 1))
+    decisions = np.array([np.einsum("ij,j->i", raw, own) for own in weights]) + offsets[:, None]
+    fit = FinalFit(model, biases + offsets, table, weights, decisions, sigma, cleaner)
     if not sigma:
         return replace(fit, biases=biases + decisions.mean(axis=1))
-    pulls = (raw + 1) * weights[:, None, :] / sigma**2
-    for pull in pulls:
-        pull[np.diag_indices(len(train))] -= pull.sum(axis=1)
-    rank = min(SENSITIVITY_RANK, len(train))
+    # The gradient at a scan is a weighted sum of its differences from the others.
+    at = rows[:: math.ceil(len(rows) * len(weights) / MOST_GRADIENTS)]
+    pulls = (raw[at] + 1) * weights[:, None, :] / sigma**2
+    pulls[:, np.arange(len(at)), at] -= pulls.sum(axis=2)
+    rank = min(SENSITIVITY_RANK, len(at))
     _, sizes, directions = randomized_svd(pulls.reshape(-1, len(train)), rank, random_state=0)
     return replace(fit, gradients=sizes[:, None] * directions * np.sqrt(rank / pulls[..., 0].size))
+
+
+def _on_raw_kernel(
+    model: Model, raw: np.ndarray, duals: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Weights and offsets on the kernel as it is before reduction and scaling."""
+    rows = np.arange(len(raw))
+    if not (model.options.st_components or model.options.as_published):
+        return duals * model.scale(raw, rows), np.zeros(len(duals))
+    # Those steps are affine in a kernel's row, so unit rows and a zero row reveal them.
+    probes = np.vstack([raw, np.eye(len(raw)), np.zeros(len(raw))])
+    seen = model.reduced(probes, rows)[len(raw) :] @ duals.T
+    return (seen[:-1] - seen[-1]).T, seen[-1]
 
 
 @dataclass(frozen=True)
@@ -111,6 +126,7 @@ def finish(
     for i, fit in enumerate(saved):
         if fit.weights is not None and not fit.sigma:
             requests[i] = _Request(space_of(fit), fit.on_scans(fit.weights), keep=True)
+    toward_positive = 1 if known.tasks[0].control == 1 else -1  # as `decision` points
     for name, fit in drawn.items():
         assert fit.weights is not None and fit.decisions is not None
         pattern = (fit.decisions - fit.decisions.mean(axis=1, keepdims=True)) / fit.decisions.shape[
@@ -122,6 +138,7 @@ def finish(
             else {"sensitivity": fit.gradients}
         )
         for kind, coefficients in kinds.items():
+            coefficients = coefficients * toward_positive
             requests[f"{kind}_{name}"] = _Request(
                 space_of(fit), fit.on_scans(coefficients), keep=False
             )
@@ -182,11 +199,9 @@ def weigh_scans(
                     found[name].append((kept, responses(part, groups, images)))
                 else:
                     size = np.sqrt(np.mean(images**2, axis=(0, 2), keepdims=True))
-                    # One value a voxel keeps its sign, which is positive toward the second class.
+                    # One value a voxel keeps its sign.
                     signed = images.shape[0] == images.shape[2] == 1
-                    found[name].append(
-                        (-images if signed else size, np.sum(images**2, axis=(0, 1)))
-                    )
+                    found[name].append((images if signed else size, np.sum(images**2, axis=(0, 1))))
     return {name: _joined(own) for name, own in found.items()}
 
 
@@ -198,12 +213,12 @@ def classifier(
     codes: np.ndarray,
 ) -> Classifier:
     """Its probability is fitted to how often this model was right in cross-validation."""
-    right, leads = winners(scores) == codes, lead(scores)
-    # One more hit and miss keep the fit finite when the model was always right.
-    spread, middle = leads.std() or 1, np.median(leads)
-    x = (np.append(leads, [middle, middle]) - middle) / spread
-    line = LogisticRegression().fit(x[:, None], np.append(right, [True, False]))
-    slope = line.coef_.item() / spread
-    return Classifier(
-        row, classes, *fitted, np.array([slope, line.intercept_.item() - slope * middle])
-    )
+    # Platt's soft targets keep the fit finite when the model was always right.
+    right = np.where(winners(scores) == codes, len(codes) + 1, 1) / (len(codes) + 2)
+
+    def surprise(log_slope: float) -> float:
+        p = np.clip(chance_of_being_right(scores, np.exp(log_slope)), 1e-12, 1 - 1e-12)
+        return -np.mean(right * np.log(p) + (1 - right) * np.log1p(-p))
+
+    slope = np.exp(minimize_scalar(surprise, bounds=(-8, 8), method="bounded").x)
+    return Classifier(row, classes, *fitted, float(slope))

@@ -80,12 +80,13 @@ def tabulate(
 def _compare(
     outcomes: Sequence[Sequence[Outcome]], folds: Sequence[Folds], rows: np.ndarray, split: str
 ) -> list[dict]:
+    """A block counts by its size, so that the mean that is tested is the mean over scans."""
     blocks = [blocks_of(rows, own) for own in folds]
     means = np.array(
         [
             np.concatenate(
                 [
-                    np.bincount(b, o.merit[rows]) / np.bincount(b)
+                    np.bincount(b, o.merit[rows]) / np.bincount(b).mean()
                     for o, (b, _) in zip(own, blocks, strict=True)
                 ]
             )
@@ -154,6 +155,10 @@ def _site_lines(
     for site in np.unique(sites[rows]):
         there = rows[sites[rows] == site]
         found = [outcome.metrics(there) for outcome in own]
-        means = {name: np.mean([repeat[name] for repeat in found]) for name in found[0]}
+        means = {
+            name: np.mean([repeat[name] for repeat in found])
+            for name in found[0]
+            if name[-2:] != "_n"
+        }
         lines.append({**own[0].keys, "split": split, "site": site, "n": len(there), **means})
     return lines

@@ -1,7 +1,5 @@
 """Targets from repeated visits, predicted from the baseline scan."""
 
-import re
-
 import numpy as np
 import pandas as pd
 import xarray as xr
@@ -30,7 +28,7 @@ def at_baseline(cohort: xr.Dataset, target: str, how: str, time: str | None) -> 
     target, session = find_column(target, visits), cohort.attrs["session_column"]
     require_numbers(visits[target])
     labels = visits[session].map(lambda label: loose_id(as_label(label)))
-    times = _times(visits[find_column(time, visits)]) if time else labels.map(_visit_number)
+    times = _times(visits[find_column(time, visits)]) if time else _implied_times(labels)
     if times.isna().any():
         raise VoxelgramError(
             f"Cannot order the visits {listing(visits[session][times.isna()].unique())}. "
@@ -72,13 +70,16 @@ def _summary(times: np.ndarray, scores: np.ndarray, how: str) -> float:
 
 def _times(column: pd.Series) -> pd.Series:
     """Numbers as they are; dates in years."""
-    if interpret(column).dtype.kind == "f":
+    text = column.map(as_label)
+    if interpret(column).dtype.kind == "f" and not text.str.fullmatch(r"(19|20)\d{6}").all():
         return interpret(column)
-    dates = pd.to_datetime(column, format="ISO8601", errors="coerce")
+    dates = pd.to_datetime(text, format="ISO8601", errors="coerce")
     return (dates - dates.min()) / pd.Timedelta(days=DAYS_PER_YEAR)
 
 
-def _visit_number(label: str) -> float:
-    """The order that labels such as bl, m06, m12 or 1, 2, 10 imply."""
-    number = re.fullmatch(r"\D*(\d+(\.\d+)?)\D*", label)
-    return -1.0 if label in BASELINE_NAMES else float(number[1]) if number else np.nan
+def _implied_times(labels: pd.Series) -> pd.Series:
+    """The order of labels such as bl, m06, m12 or 1, 2, 10, but not of m06 and y1."""
+    is_baseline = labels.isin(BASELINE_NAMES)
+    parts = labels[~is_baseline].str.extract(r"^(|\D+)(-?\d+(?:\.\d+)?)(\D*)$")
+    numbers = parts[1].astype(float) * (1 if (parts[0] + " " + parts[2]).nunique() == 1 else np.nan)
+    return numbers.reindex(labels.index).mask(is_baseline, -0.5)
