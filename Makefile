@@ -1,16 +1,16 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-cluster lint
+.PHONY: demo test test-slow lint
 
 demo: .venv/installed
 	$(BIN)/voxelgram demo
 
 test: .venv/installed
-	$(BIN)/pytest -m "not cluster"
+	$(BIN)/pytest -m "not slow"
 
-test-cluster: .venv/installed
-	$(BIN)/pytest -m cluster
+test-slow: .venv/installed
+	$(BIN)/pytest -m slow
 
 lint: .venv/installed
 	$(BIN)/ruff check .

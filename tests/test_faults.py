@@ -29,7 +29,7 @@ from distributed import Client, LocalCluster, WorkerPlugin
 import voxelgram as vg
 from voxelgram.cli import main
 
-pytestmark = pytest.mark.cluster
+pytestmark = pytest.mark.slow
 
 LOOPBACK = {"dashboard_address": "127.0.0.1:0", "worker_dashboard_address": "127.0.0.1:0"}
 SLOWLY = """

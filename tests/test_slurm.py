@@ -28,7 +28,7 @@ from voxelgram.cluster import connect
 DEPLOY = Path(__file__).parents[1] / "deploy"
 
 pytestmark = [
-    pytest.mark.cluster,
+    pytest.mark.slow,
     pytest.mark.skipif(
         not shutil.which("slurmctld") or os.geteuid(), reason="needs SLURM and root"
     ),

@@ -1,6 +1,7 @@
 """Small pieces that every pass's graph is built from."""
 
 import math
+import uuid
 from collections.abc import Sequence
 from functools import reduce
 from itertools import pairwise
@@ -20,7 +21,7 @@ FAN_IN = 2
 
 def constant(value: object) -> Delayed:
     """One copy in the graph, however many tasks use it, and not searched for Dask objects."""
-    return dask.delayed(value, traverse=False)
+    return dask.delayed(value, name=f"inputs-{uuid.uuid4().hex}", traverse=False)
 
 
 def item(container: Delayed, key: object) -> Delayed:
