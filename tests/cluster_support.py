@@ -13,7 +13,10 @@ REGRESS = ["--target=score", "--folds=3", "--max-bags=3", "--learners=rvr"]
 
 def command(*arguments, before=""):
     """`before` is Python to run in the same process first."""
-    script = f"{before}\nimport sys, voxelgram.cli\nif __name__ == '__main__': sys.exit(voxelgram.cli.main())"
+    script = (
+        f"{before}\nimport sys, voxelgram.cli\nif __name__ == '__main__': "
+        "sys.exit(voxelgram.cli.main())"
+    )
     return [sys.executable, "-c", script, *map(str, arguments)]
 
 

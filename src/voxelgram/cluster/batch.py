@@ -19,7 +19,7 @@ from distributed import Security, Status
 from platformdirs import user_cache_dir
 from rich.console import Console
 
-from voxelgram.cluster.resources import LOOPBACK, Resources
+from voxelgram.cluster.resources import LOOPBACK, WORKER_ENVIRONMENT, Resources
 from voxelgram.errors import VoxelgramError, listing
 
 QUEUES: dict[str, Any] = {
@@ -130,6 +130,9 @@ def batch_cluster(config: BatchConfig, refusals: list[Exception]) -> Iterator[An
         "dashboard_address": f"{LOOPBACK}:0",
         **options.get("scheduler_options", {}),
     }
+    exports = [f"export {name}={value}" for name, value in WORKER_ENVIRONMENT.items()]
+    site_wide = dask.config.get(f"jobqueue.{config.scheduler}.job-script-prologue") or []
+    options["job_script_prologue"] = [*exports, *options.get("job_script_prologue", site_wide)]
     options.setdefault("job_name", "voxelgram")
     shared = Path(options.pop("shared_temp_directory", user_cache_dir("voxelgram"))).expanduser()
     shared.mkdir(0o700, parents=True, exist_ok=True)

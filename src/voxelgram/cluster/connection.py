@@ -15,7 +15,7 @@ from rich.console import Console
 
 from voxelgram.cache import Cache, source_hash
 from voxelgram.cluster.blas import one_blas_thread
-from voxelgram.cluster.resources import LOOPBACK, Resources, parse_memory
+from voxelgram.cluster.resources import LOOPBACK, WORKER_ENVIRONMENT, Resources, parse_memory
 from voxelgram.cluster.runner import Cluster
 from voxelgram.errors import VoxelgramError, listing
 
@@ -96,7 +96,12 @@ def connect(
 
 def _local_cluster(workers: int | None) -> LocalCluster:
     # Threads start at once and share their results, and the heavy steps release the GIL.
-    with warnings.catch_warnings(), dask.config.set({"distributed.scheduler.allowed-failures": 10}):
+    environment = "distributed.nanny.pre-spawn-environ"
+    settings = {
+        "distributed.scheduler.allowed-failures": 10,
+        environment: dask.config.get(environment) | WORKER_ENVIRONMENT,
+    }
+    with warnings.catch_warnings(), dask.config.set(settings):
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP")  # none is needed
         return LocalCluster(
             n_workers=workers or 1,

@@ -10,6 +10,9 @@ from voxelgram.errors import VoxelgramError
 PROCESS_BYTES = 350 * 2**20  # Python with its libraries loaded, before any data
 PAUSE_SHARE = 0.8  # of its memory limit, at which Dask pauses a worker
 LOOPBACK = "127.0.0.1"
+# Dask makes its workers' glibc hand memory back at once, and every temporary array then costs
+# page faults. These are the limits that glibc would reach by itself.
+WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**26}
 
 
 @dataclass(frozen=True)

@@ -46,7 +46,7 @@ def pair_weights(
     Cs: Sequence[float],
     tolerance: float,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """(C, pairs, train) weights and (C, pairs) biases. A positive decision is for the first class."""
+    """(C, pairs, train) weights and (C, pairs) biases, positive for a pair's first class."""
     pairs = _pairs(n_classes)
     weights, biases = np.zeros((len(Cs), len(pairs), len(train))), np.empty((len(Cs), len(pairs)))
     kernel = np.ascontiguousarray(kernel, np.float32)

@@ -73,12 +73,16 @@ def brain_maps(study: Findings) -> Figures:
         bar.ax.tick_params(labelsize=7)
         bar.ax.set_visible(name != "mask")
     meaning = (
-        "Frequency is the share of bags that selected a voxel; direction is how the prediction moves with more tissue."
+        "Frequency is the share of bags that selected a voxel; direction is how the prediction "
+        "moves with more tissue."
         if "regression" in study.tasks
-        else "Weights are what a linear model multiplies by, noise cancellation included. A pattern (Haufe et al. 2014) "
-        "shows where the scans vary with its decision. Sensitivity is the size of a kernel model's gradient."
+        else "Weights are what a linear model multiplies by, noise cancellation included. A "
+        "pattern (Haufe et al. 2014) "
+        "shows where the scans vary with its decision. Sensitivity is the size of a kernel "
+        "model's gradient."
     )
     yield (
         figure,
-        f"Slices from the bottom up, with the subject's left on the left. {meaning * bool(study.maps)}",
+        "Slices from the bottom up, with the subject's left on the left. "
+        f"{meaning * bool(study.maps)}",
     )

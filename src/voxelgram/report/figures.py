@@ -1,4 +1,4 @@
-"""The report's figures. Each function gives figures with their captions, or none if it has no data."""
+"""The report's figures. Each function gives those it has data for, with their captions."""
 
 from collections.abc import Iterator
 from typing import Any
@@ -73,7 +73,8 @@ def against_baselines(study: Findings) -> Figures:
         where = "Cross-validated" if split == "cv" else "Holdout"
         yield (
             figure,
-            f"{where} results with 95% intervals. Dashed lines mark what can be had without the scans.",
+            f"{where} results with 95% intervals. Dashed lines mark what can be had without the "
+            "scans.",
         )
 
 
@@ -162,7 +163,8 @@ def widths_and_vectors(study: Findings) -> Figures:
     right.set(xlabel="Relevance or support vectors in a bag")
     yield (
         figure,
-        "Error against kernel width, averaged over the folds that tried it, and the size of each model.",
+        "Error against kernel width, averaged over the folds that tried it, and the size of each "
+        "model.",
     )
 
 
@@ -184,7 +186,8 @@ def components(study: Findings) -> Figures:
         legend(right, loc="upper left", bbox_to_anchor=(1, 1))
         yield (
             figure,
-            f"PCA-t of the {domain}, which keeps {found.shape[1]} of {len(found)} components (dashed line).",
+            f"PCA-t of the {domain}, which keeps {found.shape[1]} of {len(found)} components "
+            "(dashed line).",
         )
 
 
@@ -207,7 +210,8 @@ def frequency_profiles(study: Findings) -> Figures:
         legend(axes)
         yield (
             figure,
-            "Where in the spectrum the FFT models look: the root mean square over voxels, above DC.",
+            "Where in the spectrum the FFT models look: the root mean square over voxels, above "
+            "DC.",
         )
 
 
@@ -239,5 +243,6 @@ def subjects(study: Findings) -> Figures:
         axes.set(title=title, xlabel="kPCA 1", ylabel="kPCA 2")
     yield (
         figure,
-        "The scans in the first two kernel principal components. This picture uses no labels, and no model uses it.",
+        "The scans in the first two kernel principal components. This picture uses no labels, "
+        "and no model uses it.",
     )

@@ -47,12 +47,11 @@ def formatted(rows: pd.DataFrame, keys: list[str]) -> pd.DataFrame:
 
 def readable(study: Findings) -> dict[str, pd.DataFrame]:
     """The summary, by title."""
-    return {
-        f"{task}, {'cross-validated' if split == 'cv' else split}, {rows['n'].iloc[0]} scans": formatted(
-            rows, ["method", *["learner"] * (task == "regression"), "inputs"]
-        )
-        for (task, split), rows in study.summary.groupby(["task", "split"], sort=False)
-    }
+    tables = {}
+    for (task, split), rows in study.summary.groupby(["task", "split"], sort=False):
+        title = f"{task}, {'cross-validated' if split == 'cv' else split}, n = {rows['n'].iloc[0]}"
+        tables[title] = formatted(rows, ["method", *["learner"] * (task == "regression"), "inputs"])
+    return tables
 
 
 def finding(study: Findings) -> list[str]:
@@ -98,7 +97,8 @@ def _task_finding(study: Findings, task: str) -> str:
     if row["inputs"] == "both":
         other = f"the {rival['method']}"
         used, against = f"the scans and {other}", f"{other} alone"
-        verdict = f"imaging adds {f'to {other}' if wins else f'nothing to {other} that this study can detect'}"
+        added = f"to {other}" if wins else f"nothing to {other} that this study can detect"
+        verdict = f"imaging adds {added}"
     else:
         used = "the scans" if row["inputs"] == "imaging" else f"the {row['method']}"
         against = "guessing the mean" if task == "regression" else "guessing the commonest class"
@@ -118,7 +118,8 @@ def methods(study: Findings) -> str:
     settings, signal = study.record["settings"], study.record.get("signal")
     cv = study.predictions[study.predictions["split"] == "cv"]
     sentences = [
-        f"We predicted {settings['target']} for {cv['subject'].nunique()} subjects ({cv['scan'].nunique()} "
+        f"We predicted {settings['target']} for {cv['subject'].nunique()} subjects "
+        f"({cv['scan'].nunique()} "
         f"{'scans' if signal else 'rows'}) with voxelgram {study.record['versions']['voxelgram']}."
     ]
     if signal:
@@ -156,10 +157,11 @@ def methods(study: Findings) -> str:
     sentences += ["Sites were harmonised with ComBat."] * settings["combat"]
     repeats = f", repeated {settings['repeats']} times" * (settings["repeats"] > 1)
     sentences.append(
-        f"We cross-validated over {cv['fold'].nunique()} folds{repeats} (seed {settings['seed']}), keeping each "
-        "subject in one fold. Everything but the mask and time grid was fitted, and any tuning done, on the "
-        "training folds alone. Intervals and two-sided paired tests allow for overlapping training sets "
-        "(Nadeau and Bengio 2003), and are not corrected for the number of rows."
+        f"We cross-validated over {cv['fold'].nunique()} folds{repeats} (seed {settings['seed']}), "
+        "keeping each subject in one fold. Everything but the mask and time grid was fitted, and "
+        "any tuning done, on the training folds alone. Intervals and two-sided paired tests allow "
+        "for overlapping training sets (Nadeau and Bengio 2003), and are not corrected for the "
+        "number of rows."
     )
     if settings["permutations"]:
         sentences.append(

@@ -40,7 +40,7 @@ def classification_metrics(
 
 
 def _auc(observed: np.ndarray, scores: np.ndarray, fold_of_row: np.ndarray) -> float:
-    """Scores from different folds' models are not on one scale, so pairs are ranked within folds."""
+    """Different folds' scores are not on one scale, so pairs are ranked within folds."""
     members = observed[:, None] == np.arange(scores.shape[1])
     for fold in (np.unique(fold_of_row, return_inverse=True)[1], np.zeros_like(observed)):
         sizes = np.bincount(fold)

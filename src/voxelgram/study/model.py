@@ -118,7 +118,7 @@ def load_model(results: str | Path) -> Model:
 def predict(
     results: str | Path, cohort: CohortSource, *, out: str | Path | None = None, **options: Any
 ) -> pd.DataFrame:
-    """`load_model(results).predict(cohort)`, also written to the TSV file `out` if that is given."""
+    """`load_model(results).predict(cohort)`, also written to any TSV file `out`."""
     path = None if out is None else Path(out).expanduser()
     if path and path.exists():
         if path.is_dir():
@@ -217,9 +217,8 @@ class _Subjects:
         if lost := sum(digest not in held for digest in signal.digests):
             raise VoxelgramError(f"{need}, but {lost} of them are changed or absent in {store}.")
         if self.origin and self.origin.tissues != manifest.tissues:
-            raise VoxelgramError(
-                f"{need}, and new scans with all their maps: {listing(manifest.tissues or ['series'])}."
-            )
+            maps = listing(manifest.tissues or ["series"])
+            raise VoxelgramError(f"{need}, and new scans with all their maps: {maps}.")
         return [held[digest] for digest in signal.digests]
 
 

@@ -114,7 +114,7 @@ def finish(
     summaries: Summaries | None,
     known: Evidence,
 ) -> tuple[list[tuple[list, np.ndarray]], dict[str, np.ndarray], dict[str, np.ndarray]]:
-    """Each saved fit's terms and biases; each drawn one's values by voxel, and by time or frequency."""
+    """Each saved fit's terms and biases; each drawn one's values by voxel, and by point."""
     requests: dict[int | str, _Request] = {}
 
     def space_of(fit: FinalFit) -> Space:
@@ -184,7 +184,7 @@ def _joined(parts: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray,
 def weigh_scans(
     parts: Iterable[Part], requests: Mapping[int | str, _Request]
 ) -> dict[int | str, tuple[np.ndarray, np.ndarray]]:
-    """To keep: the sums, and each scan's response to them. To draw: their size by voxel and point."""
+    """To keep: the sums, and the scans' responses. To draw: their size by voxel and point."""
     found: dict[int | str, list] = {name: [] for name in requests}
     for part in parts:
         for domain in {request.space.domain for request in requests.values()}:

@@ -44,7 +44,7 @@ def tabulate(
     sample: Sample,
     sites: np.ndarray | None,
 ) -> dict[str, pd.DataFrame]:
-    """The tables, from each repeat's outcomes and folds. Only the first repeat tests the holdout."""
+    """The tables, from each repeat's outcomes and folds. Only the first tests the holdout."""
     n = folds[0].n_training
     splits = [("cv", np.arange(n), len(runs)), ("holdout", np.arange(n, len(sample.table)), 1)]
     summary, predictions, comparisons, by_site = [], [], [], []
