@@ -334,12 +334,14 @@ def test_results_replace_only_earlier_results_and_labels_stay_text(table, tmp_pa
         vg.classify(table, phenotypes="score", out=tmp_path / "out", **QUICK)
 
 
-def test_adhd200_phenotypes_give_the_papers_accuracy(real_data):
+@pytest.mark.parametrize("preset", [None, "sidhu2012"])
+def test_adhd200_phenotypes_give_the_papers_accuracy(real_data, preset):
     study = vg.classify(
         real_data / "adhd200/paper_cohort.csv",
         target="DX",
         phenotypes="Age,Gender,Site,Verbal IQ,Performance IQ,Full4 IQ",
         relabel={2: 1},
+        preset=preset,
         control=0,
         quiet=True,
     )

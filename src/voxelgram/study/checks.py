@@ -17,6 +17,7 @@ from voxelgram.study.sample import Sample
 OUTLYING = 6  # robust standard deviations above the usual log distance to other scans
 ALSO_FURTHER = 1.5  # times that usual distance
 COPY = 0.1  # of the usual distance to the nearest other subject
+MOST_COPIES = 3
 SITE_FOLDS, SITE_C = 5, 10.0
 MOST_DRAWN = 2000
 
@@ -71,6 +72,9 @@ def _copies(squares: np.ndarray, sample: Sample, folds: Folds) -> list[tuple[int
     )
     gaps = squares[np.arange(len(squares)), nearest]
     close = np.flatnonzero(gaps <= COPY**2 * np.median(gaps))
+    # Maps with almost nothing in them, such as tiny lesions, are all near one another.
+    crowd = np.array([np.sum(squares[i][people != people[i]] * COPY**2 <= gaps[i]) for i in close])
+    close = close[crowd <= MOST_COPIES]
     return sorted({(min(pair), max(pair)) for pair in np.c_[close, nearest[close]].tolist()})
 
 

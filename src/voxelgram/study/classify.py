@@ -15,7 +15,7 @@ from voxelgram.study.classification import Classification
 from voxelgram.study.design import Design, conduct
 from voxelgram.study.labels import classification_tasks, require_enough
 from voxelgram.study.methods import IMAGING_METHODS, METHODS_FOR_MAPS, SVMOptions
-from voxelgram.study.options import Names, choose_rows, names, with_preset
+from voxelgram.study.options import Names, choose_rows, with_preset
 from voxelgram.study.results import Study
 
 PRESETS = {
@@ -87,7 +87,7 @@ def classify(
     offered: Sequence[str] = ()
     if sample.origin:
         offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
-    rows = choose_rows(names(chosen["methods"]), offered, design.rivals, ["svm"])
+    rows = choose_rows(methods, chosen["methods"], offered, design.rivals, ["svm"])
     sizes = zip(tasks[-1].classes, np.bincount(tasks[-1].codes), strict=True)
     reading = "classes " + listing((f"{label} ({n})" for label, n in sizes), 20)
     evaluate = Classification(design, tasks, rows, svm).evaluate

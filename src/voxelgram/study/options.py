@@ -52,14 +52,19 @@ def _plain(name: str, value: Any) -> Any:
 
 
 def choose_rows(
-    methods: Sequence[str], offered: Sequence[str], rivals: Sequence[str], learners: Sequence[str]
+    given: Names,
+    preset: Names,
+    offered: Sequence[str],
+    rivals: Sequence[str],
+    learners: Sequence[str],
 ) -> dict[Row, list[Row]]:
     """Each row of the study, with the rows that it chooses among: itself, except for `auto`.
 
     The phenotype and site rows come with any method, since they are what it has to beat.
     """
     known = [*offered, *[AUTO] * bool(offered), *rivals, "baseline"]
-    methods = [method.casefold() for method in methods] or known
+    methods = [method.casefold() for method in names(given)]
+    methods = methods or [method for method in names(preset) if method in offered] or known
     if unknown := [method for method in methods if method not in known]:
         raise VoxelgramError(
             f"No method {listing(unknown)} for these inputs: use {listing(known, 12)}."

@@ -95,7 +95,7 @@ def regress(
         offered = ["regions", *GRAM_METHODS] if origin.tissues else list(GRAM_METHODS)
         if smooth_fwhm is None and origin.tissues:
             chosen["smooth_fwhm"] = SMOOTH_FWHM
-    rows = choose_rows(names(chosen["methods"]), offered, design.rivals, learners)
+    rows = choose_rows(methods, chosen["methods"], offered, design.rivals, learners)
     reading = f"numbers from {y.min():g} to {y.max():g}"
     return conduct(
         design, strata, list(rows), reading, Regression(design, y, rows).evaluate, where_to_run
