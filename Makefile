@@ -7,7 +7,7 @@ demo: .venv/installed
 	$(BIN)/voxelgram demo
 
 test: .venv/installed
-	$(BIN)/pytest -m "not slow"
+	$(BIN)/pytest -m "not slow" --numprocesses 2
 
 test-slow: .venv/installed
 	$(BIN)/pytest -m slow
