@@ -110,7 +110,9 @@ def kills(scratch):
         time.sleep(rng.uniform(0.5, 1.2) * seconds[name])
         if killed.total() < KILLS and (victim := kill_one(driver, rng, with_workers=True)):
             killed[f"{name} {victim}"] += 1
-        faults += driver.wait(300) != 0 or state(out, scratch / name) != "right"
+        if (ending := (driver.wait(300), state(out, scratch / name))) != (0, "right"):
+            faults += 1
+            print(f"{name} ended as {ending}", flush=True)
     print(
         f"| {KILLS} kills | {faults} results wrong or lost | | | {dict(sorted(killed.items()))} |"
     )

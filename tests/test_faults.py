@@ -24,10 +24,11 @@ from cluster_support import (
     wait_for_line,
     wait_until,
 )
-from distributed import Client, LocalCluster, WorkerPlugin
+from distributed import LocalCluster, WorkerPlugin
 
 import voxelgram as vg
 from voxelgram.cli import main
+from voxelgram.cluster import connect
 
 pytestmark = pytest.mark.slow
 
@@ -45,9 +46,8 @@ module.{name} = slowly
 
 @pytest.fixture
 def scheduler():
-    cluster = LocalCluster(n_workers=2, threads_per_worker=1, silence_logs=50, **LOOPBACK)
-    with cluster, Client(cluster, set_as_default=False) as client:
-        yield client
+    with connect(workers=2, quiet=True) as cluster:
+        yield cluster.client
 
 
 def test_a_worker_is_killed_in_each_phase(scheduler, simulated, undisturbed, tmp_path):

@@ -19,6 +19,12 @@ from voxelgram.cluster.resources import LOOPBACK, WORKER_ENVIRONMENT, Resources,
 from voxelgram.cluster.runner import Cluster
 from voxelgram.errors import VoxelgramError, listing
 
+# By default Dask gives up for good on a worker that is not back 15 s after it died.
+KEEP_RESTARTING = {
+    "distributed.deploy.lost-worker-timeout": "365d",
+    "distributed.scheduler.allowed-failures": 10,
+}
+
 
 class ClusterOptions(TypedDict, total=False):
     """The options of `connect`, which every command takes."""
@@ -94,24 +100,32 @@ def connect(
         kept.trim()
 
 
-def _local_cluster(workers: int | None) -> LocalCluster:
-    # Threads start at once and share their results, and the heavy steps release the GIL.
+@contextmanager
+def _local_cluster(workers: int | None) -> Iterator[LocalCluster]:
     environment = "distributed.nanny.pre-spawn-environ"
-    settings = {
-        "distributed.scheduler.allowed-failures": 10,
-        environment: dask.config.get(environment) | WORKER_ENVIRONMENT,
-    }
-    with warnings.catch_warnings(), dask.config.set(settings):
+    settings = {**KEEP_RESTARTING, environment: dask.config.get(environment) | WORKER_ENVIRONMENT}
+    with dask.config.set(settings if workers else {}), _started(workers) as cluster:
+        yield cluster
+
+
+def _started(workers: int | None, attempts: int = 3) -> LocalCluster:
+    # Threads start at once and share their results, and the heavy steps release the GIL.
+    with warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Couldn't detect a suitable IP")  # none is needed
-        return LocalCluster(
-            n_workers=workers or 1,
-            threads_per_worker=1 if workers else CPU_COUNT,
-            processes=bool(workers),
-            dashboard_address=f"{LOOPBACK}:0",
-            worker_dashboard_address=f"{LOOPBACK}:0",
-            memory_limit=0,  # Blocks are planned to fit; Dask would count the caller's data.
-            silence_logs=logging.CRITICAL,  # A failed task reaches the caller as an exception.
-        )
+        try:
+            return LocalCluster(
+                n_workers=workers or 1,
+                threads_per_worker=1 if workers else CPU_COUNT,
+                processes=bool(workers),
+                dashboard_address=f"{LOOPBACK}:0",
+                worker_dashboard_address=f"{LOOPBACK}:0",
+                memory_limit=0,  # Blocks are planned to fit; Dask would count the caller's data.
+                silence_logs=logging.CRITICAL,  # A failed task reaches the caller as an exception.
+            )
+        except RuntimeError:  # a worker that dies as it starts is not restarted
+            if attempts == 1:
+                raise
+    return _started(workers, attempts - 1)
 
 
 def _active_client() -> Client | None:
