@@ -10,7 +10,7 @@ test: .venv/installed
 	$(BIN)/pytest -m "not slow" --numprocesses 2
 
 test-slow: .venv/installed
-	$(BIN)/pytest -m slow
+	$(BIN)/pytest -m slow --numprocesses 2 --dist loadfile
 
 lint: .venv/installed
 	$(BIN)/ruff check .
