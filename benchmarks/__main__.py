@@ -20,6 +20,9 @@ COMPARISONS = {
     "protocol": "wang",
     "solver": "rvr",
     "kills": "kills",
+    "motion": "raw",
+    "anatomy": "raw",
+    "whole_subjects": "raw",
 }
 
 

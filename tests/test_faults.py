@@ -210,7 +210,7 @@ def test_a_worker_with_other_code_or_without_the_store_is_named(cohort, simulate
         environment["PYTHONPATH"], message = str(other.parent), "Another version of voxelgram"
     else:
         hide = f'mount -t tmpfs tmpfs {store.parent} && exec "$@"'
-        prefix, message = ["unshare", "--mount", "sh", "-c", hide, "sh"], "cannot see the store"
+        prefix, message = ["unshare", "--mount", "sh", "-c", hide, "sh"], "cannot see the folder"
         if not shutil.which("unshare") or subprocess.run([*prefix, "true"], check=False).returncode:
             pytest.skip("hiding a folder from a worker needs root")
     with LocalCluster(n_workers=0, silence_logs=50, **LOOPBACK) as cluster:

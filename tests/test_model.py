@@ -156,7 +156,7 @@ def test_one_subject_at_a_new_tr_and_the_training_store_that_a_kernel_needs(
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"shape": (8, 9, 8)}, "on the grid of 8 x 9 x 7"),
+        ({"shape": (8, 9, 8)}, "have 8 x 9 x 7 .* --resample"),
         ({"volumes": 100}, r"shorter than 185 s: x \(80 s\)"),
         ({"columns": ["weight"]}, "No column 'age'"),
     ],

@@ -17,6 +17,7 @@ from voxelgram.cohort import shard, writer
 from voxelgram.cohort.find import find_scans
 from voxelgram.cohort.images import Header
 from voxelgram.cohort.scan import RawScan, write_scan
+from voxelgram.files import LOCK_NAME
 
 
 def series(seed, volumes=6, dtype=np.int16):
@@ -273,7 +274,7 @@ def test_other_folders_newer_stores_and_second_writers_are_refused(tmp_path, thr
     assert len(list((tmp_path / "scans").iterdir())) == 3
     ingest(tmp_path)
     with (
-        FileLock(tmp_path / "store" / writer.LOCK_NAME),
+        FileLock(tmp_path / "store" / LOCK_NAME),
         pytest.raises(ValueError, match="Another"),
     ):
         ingest(tmp_path)

@@ -1,3 +1,5 @@
+from zipfile import ZIP_DEFLATED, ZipFile
+
 import numpy as np
 import pandas as pd
 import pytest
@@ -23,6 +25,9 @@ def opened(tmp_path, text, **options):
         CLEAN.replace(",", "\t"),
         CLEAN.replace(",", ";").replace(".", ","),
         CLEAN.replace(",", " , "),
+        CLEAN.replace(",", "   "),
+        CLEAN.replace("\n00", '\n"7",00').replace(",", " ").replace("participant_id", '"ID"'),
+        CLEAN.replace("-999", "N/A"),
         "Phenotypes, as of May\n\n" + CLEAN.replace("\n", "\n,,\n"),
         CLEAN.replace("-999", "n/a"),
         CLEAN.replace("-999", "Pending"),
@@ -90,3 +95,33 @@ def test_ids_match_across_prefixes_and_zeros_only_where_unambiguous():
         match_ids(["001"], ["01", "1"])
     with pytest.raises(vg.VoxelgramError, match="all match 1"):
         match_ids(["01", "001"], ["1"])
+
+
+def test_tables_of_several_sites_are_stacked(tmp_path):
+    (tmp_path / "KKI.csv").write_text("ScanDir ID,Verbal IQ,DX\n1,99.5,ADHD\n2,-999,control\n")
+    (tmp_path / "NYU.csv").write_text("ID;dx;verbal_iq;hand\n3;adhd;101,5;L\n4;ADHD;80;R\n")
+    for source in (tmp_path / "*.csv", sorted(tmp_path.iterdir())):
+        table = vg.open_cohort(source)
+        np.testing.assert_array_equal(table["Verbal IQ"], [99.5, np.nan, 101.5, 80])
+        assert list(table["DX"].values) == ["ADHD", "control", "ADHD", "ADHD"]
+        assert list(table["table_file"].values) == ["KKI", "KKI", "NYU", "NYU"]
+        assert list(table["hand"].isnull().values) == [True, True, False, False]
+    (tmp_path / "OHSU.csv").write_text("ID,DX\n3,control\n")
+    with pytest.raises(vg.VoxelgramError, match=r"conflicting rows for 3 \(in NYU, OHSU\)"):
+        vg.open_cohort(tmp_path / "*.csv")
+    (tmp_path / "OHSU.csv").write_text("ID,DX\n5,control,x\n")
+    with pytest.raises(vg.VoxelgramError, match=r"In .*OHSU\.csv"):
+        vg.open_cohort(tmp_path / "*.csv")
+
+
+def test_a_workbook_is_measured_unpacked(tmp_path):
+    with ZipFile(tmp_path / "table.xlsx", "w", ZIP_DEFLATED, compresslevel=1) as file:
+        file.writestr("xl/worksheets/sheet1.xml", bytes(201 * 2**20))
+    with pytest.raises(vg.VoxelgramError, match="over the limit"):
+        vg.open_cohort(tmp_path / "table.xlsx")
+
+
+def test_every_real_table_opens_with_all_its_rows(real_data):
+    for path in [*(real_data / "tables").glob("*.tsv"), *(real_data / "adhd200").glob("*.csv")]:
+        rows = [line for line in path.read_text().splitlines()[1:] if line.strip(",\t ")]
+        assert vg.open_cohort(path).sizes["subject"] == len(rows), path.name

@@ -1,4 +1,5 @@
 from . import signal as signal
+from .cohort.arrays import from_arrays as from_arrays
 from .cohort.dataset import open_cohort as open_cohort
 from .cohort.ingest import ingest as ingest
 from .demonstration import demo as demo
@@ -9,6 +10,7 @@ from .learn.pca import TemporalPCA as TemporalPCA
 from .learn.regions import RegionalFeatures as RegionalFeatures
 from .learn.rvr import RVR as RVR
 from .overview import info as info
+from .preprocessing.run import preprocess as preprocess
 from .reduce.lazy import gram as gram
 from .simulate.atrophy import simulate_atrophy as simulate_atrophy
 from .simulate.fmri import simulate_fmri as simulate_fmri

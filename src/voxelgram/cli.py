@@ -43,6 +43,13 @@ def _run(command: str, options: dict[str, Any]) -> str:
     if command == "simulate":
         simulate = getattr(vg, f"simulate_{options.pop('kind')}")
         return f"Wrote a simulated cohort to {simulate(**options)}"
+    if command == "preprocess":
+        counts = vg.preprocess(**options)["status"].value_counts()
+        summary = ", ".join(f"{count} {status}" for status, count in counts.items())
+        summary = f"Scans: {summary}. Look through {options['out']}/qc.html"
+        if "failed" in counts:
+            raise VoxelgramError(summary)
+        return summary
     if command == "predict":
         return f"Wrote {len(vg.predict(**options))} predictions to {options['out']}"
     if command == "demo":
@@ -83,14 +90,35 @@ def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(prog="voxelgram", description=vg.__doc__)
     commands = parser.add_subparsers(dest="command", required=True)
 
+    preprocess = _command(commands, "preprocess", "take raw scans to template space")
+    add = preprocess.add_argument
+    add("bids", metavar="BIDS_DIR", help="raw T1w and bold scans")
+    add("--out", required=True, metavar="DIR", help="a new folder, or one to finish or add to")
+    add("--template", metavar="FILE", help="a T1 image; default: ICBM 2009a")
+    add("--anat-only", action="store_true", help="make the tissue maps, and skip the series")
+    add("--bold-mm", type=float, metavar="MM", help="the series' voxel size; default: 3")
+    add("--map-mm", type=float, metavar="MM", help="the tissue maps' voxel size; default: 2")
+    add("--smooth-fwhm", type=float, metavar="MM", help="of the series; default: 8")
+
     ingest = _command(commands, "ingest", "read scans and a table into a store")
     add = ingest.add_argument
-    add("scans", metavar="SCANS", help="a BIDS or flat folder, or a pattern with {subject}")
-    add("--table", metavar="FILE", help="phenotypes as CSV, TSV or xlsx")
+    add("scans", nargs="?", metavar="SCANS", help="a BIDS or flat folder, or a {subject} pattern")
+    add("--table", nargs="+", action="extend", metavar="FILE", help="CSV, TSV or xlsx; or several")
     add("--out", required=True, metavar="STORE", help="a new store, or one to add to")
     add("--id-column", metavar="COL", help="the table's subject IDs")
-    add("--tr", type=float, metavar="SECONDS", help="every scan's TR, in place of the files' own")
-    add("--select", action=_Pairs, metavar="KEY=VALUE", help="BIDS entities, such as task=rest")
+    add("--tr-column", metavar="COL", help="the table's column of each series' TR")
+    add(
+        "--resample",
+        nargs="?",
+        const=True,
+        metavar="LIKE",
+        help="scans on other grids: to the commonest, or to that of an image or a store",
+    )
+    add("--time-axis", choices=["rows", "columns"], help="of text files that do not show it")
+    add("--keep-flagged", action="store_true", help="take scans that preprocess flagged, too")
+    for add in (preprocess.add_argument, ingest.add_argument):
+        add("--tr", type=float, metavar="SECONDS", help="of all series, in place of the files' own")
+        add("--select", action=_Pairs, metavar="KEY=VALUE", help="BIDS entities, such as task=rest")
 
     _command(commands, "info", "describe a store").add_argument("cohort", metavar="STORE")
 
@@ -147,7 +175,7 @@ def _parser() -> argparse.ArgumentParser:
     demo = _command(commands, "demo", "run both studies on small simulated cohorts")
     demo.add_argument("--out", default="voxelgram-demo", metavar="DIR")
 
-    for command in (ingest, classify, regress, predict, fmri, atrophy, demo):
+    for command in (preprocess, ingest, classify, regress, predict, fmri, atrophy, demo):
         add = command.add_argument_group("where it runs").add_argument
         add("--workers", type=int, metavar="N", help="processes; default: a thread on each core")
         add(

@@ -35,6 +35,8 @@ def info(cohort: CohortSource) -> str:
     ]
     for reason, who in grouped(cohort.attrs.get("left_out", {})).items():
         lines.append(f"Left out {len(who)} ({reason}): {listing(who, 5)}")
+    for reason, who in grouped(cohort.attrs.get("misplaced", {})).items():
+        lines.append(f"Kept {len(who)} ({reason}): {listing(who, 5)}")
     return "\n".join(lines)
 
 

@@ -3,7 +3,7 @@
 from voxelgram.cluster.blas import one_blas_thread
 from voxelgram.cluster.connection import ClusterOptions, connect, current_resources, open_console
 from voxelgram.cluster.resources import Resources
-from voxelgram.cluster.runner import Cluster
+from voxelgram.cluster.runner import Cluster, tracked
 
 __all__ = [
     "Cluster",
@@ -13,4 +13,5 @@ __all__ = [
     "current_resources",
     "one_blas_thread",
     "open_console",
+    "tracked",
 ]

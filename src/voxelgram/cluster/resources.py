@@ -1,5 +1,8 @@
 """The threads and memory that a graph may plan for."""
 
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 
 from dask.utils import format_bytes, parse_bytes
@@ -13,6 +16,9 @@ LOOPBACK = "127.0.0.1"
 # Dask makes its workers' glibc hand memory back at once, and every temporary array then costs
 # page faults. These are the limits that glibc would reach by itself.
 WORKER_ENVIRONMENT = {"MALLOC_MMAP_THRESHOLD_": 2**25, "MALLOC_TRIM_THRESHOLD_": 2**26}
+
+_room = threading.Condition()
+_reserved: list[int] = []  # by the tasks that this process is running
 
 
 @dataclass(frozen=True)
@@ -44,6 +50,21 @@ class Resources:
                 f"{format_bytes(int(needed))}, and has {format_bytes(self.bytes_per_thread)}. "
                 f"Raise --memory, lower --workers, or {mend}."
             )
+
+    @contextmanager
+    def reserve(self, needed: int, what: str, mend: str) -> Iterator[None]:
+        """On a worker: wait until its other threads leave room for a task larger than its share."""
+        whole = self.bytes_per_thread * self.threads_per_worker
+        Resources(self.threads // self.threads_per_worker, whole).require(needed, what, mend)
+        with _room:
+            _room.wait_for(lambda: sum(_reserved) + needed <= whole)
+            _reserved.append(needed)
+        try:
+            yield
+        finally:
+            with _room:
+                _reserved.remove(needed)
+                _room.notify_all()
 
 
 def parse_memory(memory: str | int | None) -> int | None:

@@ -34,14 +34,11 @@ class Cluster:
             f"{disk if cache_bytes and self.cache.folder else 'nothing on disk'}"
         )
 
-    def track(self, steps: Iterable[Any], count: int, title: str) -> Iterable[Any]:
-        return track(steps, f"{title:<20}", count, console=self.console, disable=self.console.quiet)
-
     def finished(self, futures: Sequence[Future], title: str) -> Iterator[tuple[Future, Any]]:
         """Each future with its result as it ends. The first that fails raises its error."""
         done = as_completed(futures, loop=self.client.loop, with_results=True)
         try:
-            for future, result in self.track(done, len(futures), title):
+            for future, result in tracked(done, len(futures), title, self.console):
                 if future.cancelled():
                     raise VoxelgramError(f"{title} was cancelled, or the scheduler was lost.")
                 yield future, result
@@ -67,6 +64,10 @@ class Cluster:
         running = self.client.persist([*results, *markers], optimize_graph=False)
         self.compute(running[len(results) :], title)
         return running[: len(results)]
+
+
+def tracked(steps: Iterable[Any], count: int, title: str, console: Console) -> Iterable[Any]:
+    return track(steps, f"{title:<20}", count, console=console, disable=console.quiet)
 
 
 def progress(_: object) -> None:

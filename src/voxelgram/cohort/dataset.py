@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from pathlib import Path
+from itertools import groupby
 from typing import TypeAlias
 
 import dask.array as da
@@ -12,17 +12,20 @@ import xarray as xr
 from dask.base import tokenize
 
 from voxelgram.cohort.columns import CLASHING, interpret
+from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.ids import match_ids
 from voxelgram.cohort.manifest import FORMAT_VERSION, Manifest
 from voxelgram.cohort.origin import Origin, mark, trace
+from voxelgram.cohort.outline import misplaced
 from voxelgram.cohort.scan import StoredScan
-from voxelgram.cohort.table import Table, TableSource, read_table
+from voxelgram.cohort.table import Table, TableSource, is_table, read_table
 from voxelgram.errors import VoxelgramError, listing
 
 CohortSource: TypeAlias = TableSource | xr.Dataset
 
 IMAGES = ("bold", "maps")
 SPACE = ("x", "y", "z")
+MOTION = "mean_fd"
 RESERVED = (
     *IMAGES,
     *SPACE,
@@ -49,19 +52,24 @@ def open_cohort(source: CohortSource, *, id_column: str | None = None) -> xr.Dat
     `tr`            coordinate on subject        seconds between volumes
     `n_volumes`     coordinate on subject        the scan's length
     `digest`        coordinate on subject        a hash of the scan's content
+    `region`        coordinate on x              its name, for scans with no voxel grid
+    `mean_fd`       variable on subject          mean framewise displacement in mm, where known
     other columns   variables on subject         floats or text, NaN where missing
     ==============  ===========================  ==================================================
 
-    `attrs` holds the `affine` and who was `left_out`. `.sel()` and `.isel()` on `subject` make
-    sub-cohorts. A column with one of the names above gets the suffix `_column`.
+    `attrs` holds the `affine`, who was `left_out`, and which scans look `misplaced`. `.sel()` and
+    `.isel()` on `subject` make sub-cohorts. A column whose name is taken gets the suffix `_column`.
     """
     if isinstance(source, xr.Dataset):
         if "subject" not in source.dims or "participant" not in source.coords:
-            raise VoxelgramError("Expected a Dataset from open_cohort, with its subject dimension.")
+            raise VoxelgramError(
+                "Expected a Dataset from open_cohort, with its subject dimension. "
+                "vg.from_arrays makes one from your own."
+            )
         return source
-    if isinstance(source, pd.DataFrame) or Path(source).expanduser().is_file():
+    if is_table(source):
         return _from_table(read_table(source, id_column))
-    return _from_store(Manifest.load(source))
+    return _from_store(Manifest.load(str(source)))
 
 
 def phenotype_table(cohort: xr.Dataset) -> pd.DataFrame:
@@ -79,9 +87,25 @@ def stored_scans(cohort: xr.Dataset) -> Origin | None:
     if origin is None or origin.steps:
         raise VoxelgramError(
             f"`{name}` was changed after open_cohort, and a study reads the store itself. "
-            "Select subjects with .sel() or .isel(), and voxels or time with the study's options."
+            "Select subjects with .sel() or .isel(), and voxels or time with the study's options, "
+            "or write the changed scans to a store with vg.from_arrays."
         )
     return origin
+
+
+def array_grid(scans: xr.DataArray) -> Grid:
+    """Of an array with the dimensions x, y and z."""
+    if "region" in scans.coords:
+        runs = groupby(scans["region"].values.tolist())
+        return Grid.of_parts([(name, len(list(run))) for name, run in runs])
+    affine = np.array(scans.attrs.get("affine", np.eye(4)), dtype=float)
+    if affine.shape != (4, 4):
+        raise VoxelgramError(f"An affine is a 4 x 4 matrix, and this has the shape {affine.shape}.")
+    for axis, dim in enumerate(SPACE):  # the array may have been cropped or strided
+        index = scans.get_index(dim)
+        affine[:, 3] += affine[:, axis] * index[0]
+        affine[:, axis] *= index[1] - index[0] if len(index) > 1 else 1
+    return Grid(tuple(scans.sizes[dim] for dim in SPACE), affine)
 
 
 def visit_table(cohort: xr.Dataset) -> pd.DataFrame:
@@ -154,14 +178,25 @@ def _from_store(manifest: Manifest) -> xr.Dataset:
     cohort = _dataset(labels, participants, [session or "" for session in sessions], cells, table)
 
     left_out |= dict.fromkeys(manifest.unmatched, "no row in the table")
-    left_out |= dict.fromkeys(table.cells.index.difference(list(table_id.values())), "no scan")
+    left_out |= manifest.flagged
+    flagged = match_ids({name.partition("_")[0] for name in manifest.flagged}, table.cells.index)
+    spare = table.cells.index.difference([*table_id.values(), *flagged.values()])
+    left_out |= dict.fromkeys(spare, "no scan")
     affine = manifest.grid.affine.tolist()
     cohort.attrs.update(
         store=manifest.store, format=FORMAT_VERSION, affine=affine, left_out=left_out
     )
+    outlines = {k: e.outline for k, e in zip(labels, entries.values(), strict=True) if e.outline}
+    cohort.attrs["misplaced"] = misplaced(outlines)
+    motion = np.array([entry.mean_fd for entry in entries.values()], float)
+    if MOTION not in cohort and np.isfinite(motion).any():  # a column of the table's own stands
+        cohort[MOTION] = ("subject", motion, {"units": "mm"})
     cohort.coords["digest"] = ("subject", np.array([scan.digest for scan in scans], dtype=object))
     values = _lazy_values(scans)
     cohort.coords.update(dict(zip(SPACE, map(np.arange, manifest.grid.shape), strict=True)))
+    if manifest.grid.parts:
+        cohort = cohort.rename({"region": "region" + CLASHING} if "region" in cohort else {})
+        cohort.coords["region"] = ("x", np.array(manifest.grid.names, dtype=object))
     if manifest.tissues:
         name, last = "maps", "tissue"
         cohort.coords["tissue"] = manifest.tissues

@@ -5,7 +5,7 @@ import os
 import re
 import warnings
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -13,8 +13,11 @@ from voxelgram.cohort.ids import loose_id
 from voxelgram.errors import VoxelgramError, listing
 
 IMAGE_ENDINGS = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".mgh", ".mgz")
+TEXT_ENDINGS = (".1d", ".txt", ".csv", ".tsv")
 ONE_MAP = "map"  # the tissue name of scans that have just one file
-KINDS = ("task", "space", "res", "desc", "acq", "dir", "echo", "rec", "part")
+KINDS = ("task", "space", "res", "den", "seg", "atlas", "desc", "acq", "ce", "echo", "rec", "part")
+REPEATS = ("dir", "run")
+NOT_SERIES = ("participants", "sessions", "scans", "events", "README", "LICENSE")
 FIELDS = ("{subject}", "{session}", "{tissue}")
 
 
@@ -26,6 +29,10 @@ class ScanFiles:
     session: str | None
     tag: str  # tells a subject's scans apart
     files: dict[str, Path]
+
+    @property
+    def name(self) -> str:
+        return self.subject + self.tag
 
     @property
     def first(self) -> Path:
@@ -42,7 +49,15 @@ class _File:
 
 
 def stem(path: Path) -> str:
-    return re.sub(r"\.(nii|hdr|img|mgh|mgz|json)(\.gz)?$", "", path.name)
+    return re.sub(
+        r"(?i)(\.[dp](tseries|scalar))?\.(nii|hdr|img|mg[hz]|json|1d|txt|[ct]sv)(\.gz)?$",
+        "",
+        path.name,
+    )
+
+
+def suffix(path: Path) -> str:
+    return stem(path).rpartition("_")[2]
 
 
 def entities(path: Path) -> dict[str, str]:
@@ -50,10 +65,19 @@ def entities(path: Path) -> dict[str, str]:
     return dict(re.findall(r"(?:^|_)([a-z]+)-([^_]+)", stem(path)))
 
 
+def is_selected(path: Path, select: Mapping[str, str]) -> bool:
+    """`run=1` is also `run-01`, and `suffix` is the last word of the name."""
+    own = entities(path) | {"suffix": suffix(path)}
+    return all(key in own and loose_id(own[key]) == loose_id(str(select[key])) for key in select)
+
+
 def find_scans(
-    source: str | Path, table_ids: Collection[str], select: Mapping[str, str]
+    source: str | Path,
+    table_ids: Collection[str],
+    select: Mapping[str, str],
+    tables: Collection[Path] = (),
 ) -> list[ScanFiles]:
-    """`select` keeps the files with those BIDS entities."""
+    """`select` keeps the files with those BIDS entities. `tables` are never taken for scans."""
     source = Path(source).expanduser().absolute()
     if "{subject}" in str(source):
         # In 002_S_0295_GM, the subject could end at any underscore.
@@ -70,10 +94,10 @@ def find_scans(
     elif any(folder.is_dir() for folder in source.glob("sub-*")):
         files = _by_name(_bids_images(source, select), table_ids)
     else:
-        files = _by_name(_images(source.iterdir()), table_ids)
-    files = [file for file in files if select.items() <= entities(file.path).items()]
+        files = _by_name(_scans_among(p for p in source.iterdir() if p not in tables), table_ids)
+    files = [file for file in files if is_selected(file.path, select)]
     if not files:
-        raise VoxelgramError(f"Found no scans in {source}{f' with {select}' if select else ''}.")
+        raise VoxelgramError(_none_found(source, select))
     _refuse_mixtures(files)
     scans: dict[tuple[str, str | None, str], dict[str, Path]] = defaultdict(dict)
     for file in files:
@@ -84,16 +108,40 @@ def find_scans(
     ]
 
 
-def _images(paths: Iterable[Path]) -> list[Path]:
-    return sorted(p for p in paths if p.name.endswith(IMAGE_ENDINGS) and p.name[0] != ".")
+def images_among(paths: Iterable[Path]) -> list[Path]:
+    return sorted(p for p in paths if p.name.lower().endswith(IMAGE_ENDINGS) and p.name[0] != ".")
+
+
+def is_text(path: Path) -> bool:
+    return path.suffix.lower() in TEXT_ENDINGS
+
+
+def _scans_among(paths: Iterable[Path]) -> list[Path]:
+    """The images, else the commonest kind of text file."""
+    paths = sorted(paths)
+    texts = [p for p in paths if is_text(p) and p.name[0] != "." and suffix(p) not in NOT_SERIES]
+    texts = [p for p in texts if entities(p).get("desc") != "confounds"]
+    endings = Counter(path.suffix for path in texts).most_common(1)
+    return images_among(paths) or [path for path in texts if path.suffix == endings[0][0]]
+
+
+def _none_found(source: Path, select: Mapping[str, str]) -> str:
+    if not (select and source.is_dir()):
+        return f"Found no scans in {source}. For subfolders, give a pattern with {{subject}}."
+    named = [entities(p) | {"suffix": suffix(p)} for p in _scans_among(source.rglob("*"))]
+    choices = (
+        f"{key} is {listing(sorted({n[key] for n in named if key in n})) or 'never named'}"
+        for key in select
+    )
+    return f"No scan in {source} has all of {dict(select)}. There, {'; '.join(choices)}."
 
 
 def _bids_images(root: Path, select: Mapping[str, str]) -> list[Path]:
     """The BOLD series, else the tissue maps; preprocessed and in a template space if any are."""
-    paths = _images(path for folder in root.glob("sub-*") for path in folder.rglob("*"))
-    paths = [path for path in paths if select.items() <= entities(path).items()]
-    for suffix in ("_bold", "_probseg"):
-        paths = [path for path in paths if stem(path).endswith(suffix)] or paths
+    files = (path for folder in root.glob("sub-*") for path in folder.rglob("*"))
+    paths = _scans_among(path for path in files if is_selected(path, select))
+    for kind in ("bold", "probseg", "timeseries"):
+        paths = [path for path in paths if suffix(path) == kind] or paths
     for mark in ("_desc-preproc", "_space-"):
         paths = [path for path in paths if mark in path.name] or paths
     folders = {folder.name for folder in root.glob("sub-*") if folder.is_dir()}
@@ -112,7 +160,7 @@ def _by_name(paths: list[Path], table_ids: Collection[str]) -> list[_File]:
     for path, subject in zip(paths, in_bids, strict=True):
         if subject:
             parts = entities(path)
-            run = f"_run-{parts['run']}" if "run" in parts else ""
+            run = "".join(f"_{key}-{parts[key]}" for key in REPEATS if key in parts)
             files.append(
                 _File(path, subject[0], parts.get("ses"), run, parts.get("label", ONE_MAP))
             )
@@ -120,7 +168,7 @@ def _by_name(paths: list[Path], table_ids: Collection[str]) -> list[_File]:
 
 
 def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
-    """The names, less whichever of their common start and end the table's IDs lack."""
+    """The names, less any common start and end that the table lacks, or their longest number."""
     names = [stem(path) for path in paths]
     start, end = (
         len(os.path.commonprefix(texts).rstrip("0123456789"))  # noqa: RUF071 (these are not paths)
@@ -128,6 +176,7 @@ def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
     )
     known = set(map(loose_id, table_ids))
     readings = [[name[a : len(name) - b] for name in names] for a in (0, start) for b in (0, end)]
+    readings.append([max(re.findall(r"\d+", name), key=len, default=name) for name in names])
     return max(readings, key=lambda ids: sum(loose_id(name) in known for name in ids))
 
 
@@ -145,7 +194,7 @@ def _by_pattern(pattern: str, subject_repeat: str) -> list[_File]:
         else:
             wildcards, expression = wildcards + glob.escape(part), expression + re.escape(part)
     files, fields = [], re.compile(expression)
-    for path in _images(map(Path, glob.glob(wildcards))):  # noqa: PTH207 (the pattern is absolute)
+    for path in _scans_among(map(Path, glob.glob(wildcards))):  # noqa: PTH207 (the pattern is absolute)
         if found := fields.fullmatch(str(path)):
             named, parts = found.groupdict(), entities(path)
             starred = set(range(1, fields.groups + 1)) - set(fields.groupindex.values())
@@ -166,11 +215,29 @@ def require_one_kind(paths: Iterable[Path], keys: Iterable[str] = KINDS[:2]) -> 
 
 def _refuse_mixtures(files: list[_File]) -> None:
     """Other tasks, spaces or kinds of image must not pass for repeated scans."""
+    paths = defaultdict(list)
+    for file in files:
+        paths[file.subject].append(file.path)
+    # Sites may differ in how they acquire, but one subject's scans are of one kind.
+    named = [[entities(path) for path in own] for own in paths.values()]
+    mixed = [key for key in KINDS if any(len({n.get(key) for n in own}) > 1 for own in named)]
+    require_one_kind([file.path for file in files], dict.fromkeys([*KINDS[:2], *mixed]))
     slots = Counter((file.subject, file.session, file.run, file.tissue) for file in files)
-    crowded = [f.path.name for f in files if slots[f.subject, f.session, f.run, f.tissue] > 1]
-    require_one_kind([file.path for file in files], KINDS if crowded else KINDS[:2])
-    if crowded:
+    if crowded := [f.path.name for f in files if slots[f.subject, f.session, f.run, f.tissue] > 1]:
         raise VoxelgramError(
             f"Several files fit one scan: {listing(crowded, 4)}. Give a pattern such as "
             "'folder/{subject}_bold.nii.gz' or 'folder/{subject}_{tissue}.nii.gz'."
+        )
+
+
+def require_plain_repeats(maps: Sequence[ScanFiles]) -> None:
+    """`mwp*{subject}.nii` finds two tissues, which must not pass for two visits."""
+    visits = defaultdict(list)
+    for scan in maps:
+        parts = entities(scan.first)
+        visits[scan.subject, scan.session, *map(parts.get, REPEATS)].append(scan.first.name)
+    if unclear := next((names for names in visits.values() if len(names) > 1), None):
+        raise VoxelgramError(
+            f"One subject has {listing(unclear, 3)}. In the pattern, write {{tissue}} or "
+            "{session} in place of the * that tells them apart."
         )

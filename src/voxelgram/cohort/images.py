@@ -1,11 +1,11 @@
 """Read an image file: first its header, then its values as they are stored."""
 
-import json
 import math
 import zlib
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
+from xml.parsers.expat import ExpatError
 
 import nibabel as nib
 import numpy as np
@@ -14,24 +14,26 @@ from nibabel.filebasedimages import ImageFileError
 from nibabel.spatialimages import HeaderDataError
 from nibabel.volumeutils import array_from_file
 
-from voxelgram.cohort.find import entities, stem
 from voxelgram.cohort.grid import Grid
 from voxelgram.errors import VoxelgramError
+from voxelgram.files import write_whole
 
-MAX_AXIS, MAX_VOLUMES, MAX_BYTES = 2048, 20_000, 32 * 2**30
-TR_RANGE = (0.02, 20.0)  # seconds; outside it the unit is wrong
+MAX_AXIS, MAX_REGIONS, MAX_VOLUMES, MAX_BYTES = 2048, 2_000_000, 20_000, 32 * 2**30
+MOST_DEFLATED = 1032  # times smaller than its content that a gzip file can be
+POINTERS = (b"/annex/objects/", b"version https://git-lfs", b"../", b".git/annex/")
 SECONDS_PER_UNIT = {"sec": 1.0, "unknown": 1.0, "msec": 1e-3, "usec": 1e-6}
 UNREADABLE: tuple[Any, ...] = (
     OSError,
     EOFError,
+    ValueError,
+    KeyError,
+    MemoryError,  # an extension that claims to be huge
+    ExpatError,
     ImageFileError,
     HeaderDataError,
     zlib.error,
     isal_zlib.error,
 )
-
-# Each folder's JSON files by subject, so that a large folder is listed only once.
-SidecarListings = dict[Path, dict[str | None, list[Path]]]
 
 
 @dataclass(frozen=True)
@@ -43,18 +45,28 @@ class Header:
     grid: Grid
     volumes: int
     dtype: np.dtype
-    offset: int
-    slope: float
-    intercept: float
-    tr: float | None  # as the header states it, in seconds
+    offset: int = 0
+    slope: float = 1.0
+    intercept: float = 0.0
+    tr: float | None = None  # as the header states it, in seconds
+    time_first: bool = False
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.grid.shape) * self.volumes * self.dtype.itemsize
+
+    @property
+    def is_gzipped(self) -> bool:
+        return self.data_path.suffix.lower() in (".gz", ".mgz")
 
     def read(self) -> np.ndarray:
         """The unscaled values, as (x, y, z, volume)."""
-        opener: Any = igzip.open if self.data_path.suffix in (".gz", ".mgz") else open
+        opener: Any = igzip.open if self.is_gzipped else open
         shape = (*self.grid.shape, self.volumes)
+        order: Literal["C", "F"] = "C" if self.time_first else "F"
         try:
             with opener(self.data_path, "rb") as file:
-                values = array_from_file(shape, self.dtype, file, self.offset, mmap=False)
+                values = array_from_file(shape, self.dtype, file, self.offset, order, False)
                 file.read(1)  # gzip checks its CRC only at the end
         except UNREADABLE as error:
             reason = str(error).partition("\n")[0]
@@ -63,38 +75,69 @@ class Header:
 
 
 def read_header(path: Path) -> Header:
-    if path.is_symlink() and not path.exists():
-        raise VoxelgramError(f"{path} is a broken link. In a DataLad set, run `datalad get`.")
+    require_fetched(path)
     try:
         image: Any = nib.load(path)
     except UNREADABLE as error:
         raise VoxelgramError(f"{path} is not a readable image ({error}).") from None
-    if not hasattr(image, "affine") or image.get_data_dtype().kind not in "iuf":
+    is_cifti = isinstance(image, nib.Cifti2Image)
+    if not (is_cifti or hasattr(image, "affine")) or image.get_data_dtype().kind not in "iuf":
         raise VoxelgramError(f"{path} does not hold real numbers on a voxel grid.")
+    grid, volumes, tr = (_surface_layout if is_cifti else _voxel_layout)(image, path)
+    proxy, data_path = image.dataobj, Path(image.file_map["image"].filename)
+    require_within_limits(path, grid, volumes, proxy.dtype.itemsize)
+    if not data_path.exists():
+        raise VoxelgramError(f"{path} has no {data_path.name} beside it.")
+    stored = proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter)
+    header = Header(path, data_path, grid, volumes, *stored, tr, is_cifti)
+    if header.offset + header.size > data_path.stat().st_size * MOST_DEFLATED**header.is_gzipped:
+        raise VoxelgramError(f"{path} is cut short: it cannot hold the shape {image.shape}.")
+    return header
+
+
+def require_fetched(path: Path) -> None:
+    """DataLad and Git LFS leave a broken link, or a pointer, in place of a file."""
+    if path.is_symlink() and not path.exists():
+        raise VoxelgramError(f"{path} is a broken link. In a DataLad set, run `datalad get`.")
+    if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(POINTERS):
+        raise VoxelgramError(f"{path} is only a pointer. Run `datalad get` or `git lfs pull`.")
+
+
+def require_within_limits(name: object, grid: Grid, volumes: int, itemsize: int) -> None:
+    longest = MAX_REGIONS if grid.parts else MAX_AXIS
+    size = math.prod(grid.shape) * volumes * itemsize
+    if max(grid.shape) > longest or volumes > MAX_VOLUMES or size > MAX_BYTES:
+        raise VoxelgramError(
+            f"{name} claims the shape {(*grid.shape, volumes)}. The limits are {MAX_AXIS} voxels "
+            f"an axis or {MAX_REGIONS} regions, {MAX_VOLUMES} volumes and 32 GiB a scan."
+        )
+    affine = grid.affine
+    if affine.shape != (4, 4) or not np.isfinite(affine).all() or np.linalg.det(affine) == 0:
+        raise VoxelgramError(f"{name} has no valid affine, so its voxels have no place.")
+
+
+def _voxel_layout(image: Any, path: Path) -> tuple[Grid, int, float | None]:
     x, y, z, volumes, *extra = (*map(int, image.shape), 1, 1, 1)
-    proxy = image.dataobj
     if math.prod(extra) != 1 or min(x, y, z, volumes) < 1:
         raise VoxelgramError(f"{path} has the shape {image.shape}; expected 3D or 4D.")
-    size = x * y * z * volumes * proxy.dtype.itemsize
-    if max(x, y, z) > MAX_AXIS or volumes > MAX_VOLUMES or size > MAX_BYTES:
-        raise VoxelgramError(
-            f"{path} claims the shape {image.shape}. The limits are {MAX_AXIS} voxels an axis, "
-            f"{MAX_VOLUMES} volumes and 32 GiB a scan."
-        )
-    if not np.isfinite(image.affine).all() or np.linalg.det(image.affine) == 0:
-        raise VoxelgramError(f"{path} has no valid affine, so its voxels have no place.")
-    if not (data_path := Path(image.file_map["image"].filename)).exists():
-        raise VoxelgramError(f"{path} has no {data_path.name} beside it.")
-    return Header(
-        path,
-        data_path,
-        Grid((x, y, z), np.array(image.affine, dtype=float)),
-        volumes,
-        proxy.dtype,
-        int(proxy.offset),
-        float(proxy.slope),
-        float(proxy.inter),
-        _header_tr(image) if volumes > 1 else None,
+    grid = Grid((x, y, z), np.array(image.affine, dtype=float))
+    return grid, volumes, _header_tr(image) if volumes > 1 else None
+
+
+def _surface_layout(image: Any, path: Path) -> tuple[Grid, int, float | None]:
+    """Of CIFTI: dense or parcellated, and a series or one map."""
+    first, places = (image.header.get_index_map(axis) for axis in (0, len(image.shape) - 1))
+    parts = [(own.name, 1) for own in places.parcels] or [
+        (own.brain_structure.removeprefix("CIFTI_STRUCTURE_"), own.index_count)
+        for own in places.brain_models
+    ]
+    is_series, grid = first.series_unit == "SECOND", Grid.of_parts(parts)
+    if image.shape[1:] != grid.shape[:1] or not (is_series or image.shape[0] == 1):
+        raise VoxelgramError(f"{path} is CIFTI, but neither a time series nor a single map.")
+    return (
+        grid,
+        image.shape[0],
+        first.series_step * 10.0**first.series_exponent if is_series else None,
     )
 
 
@@ -109,40 +152,9 @@ def _header_tr(image: Any) -> float | None:
     return step * SECONDS_PER_UNIT[unit]
 
 
-def repetition_time(header: Header, given: float | None, listings: SidecarListings) -> float:
-    """The TR in seconds: as given, else from a BIDS sidecar, else from the header."""
-    tr = given if given is not None else _sidecar_tr(header.path, listings) or header.tr
-    if not tr or not TR_RANGE[0] <= tr <= TR_RANGE[1]:
-        found = f"a TR of {tr:g} s, which is not plausible" if tr else "no TR"
-        raise VoxelgramError(
-            f"{header.path} has {found}. Give RepetitionTime in a JSON sidecar, or --tr SECONDS."
-        )
-    return round(tr, 5)  # headers hold float32
-
-
-def _sidecar_tr(path: Path, listings: SidecarListings) -> float | None:
-    """By BIDS inheritance: the nearest sidecar whose entities are all the scan's own."""
-    own, suffix = entities(path), stem(path).rpartition("_")[2]
-    sidecars = [path.with_name(f"{stem(path)}.json")]
-    for folder in path.parents[:4] if "sub" in own else []:
-        if folder not in listings:
-            listings[folder] = {}
-            for file in folder.glob("*.json"):
-                listings[folder].setdefault(entities(file).get("sub"), []).append(file)
-        fitting = [
-            file
-            for subject in (own["sub"], None)
-            for file in listings[folder].get(subject, [])
-            if stem(file).rpartition("_")[2] == suffix and entities(file).items() <= own.items()
-        ]
-        sidecars += sorted(fitting, key=lambda file: -len(entities(file)))
-        if not folder.name.startswith(("func", "sub-", "ses-")):  # the top of the data set
-            break
-    for sidecar in filter(Path.is_file, sidecars):
-        try:
-            fields = json.loads(sidecar.read_bytes())
-            if "RepetitionTime" in fields:
-                return float(fields["RepetitionTime"])
-        except (ValueError, TypeError) as error:
-            raise VoxelgramError(f"{sidecar} is not a valid sidecar ({error}).") from None
-    return None
+def write_image(path: Path, image: nib.Nifti1Image, tr: float | None = None) -> None:
+    """As .nii.gz, with the same bytes for the same image."""
+    image.header.set_xyzt_units("mm", "sec")
+    image.header["pixdim"][4] = tr or 1
+    path.parent.mkdir(parents=True, exist_ok=True)
+    write_whole(path, igzip.compress(image.to_bytes(), compresslevel=1, mtime=0))

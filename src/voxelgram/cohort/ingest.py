@@ -1,38 +1,49 @@
 """Check a set of scans and a table, and write them into a store."""
 
-from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
 from pathlib import Path
 from typing import Unpack
 
-import numpy as np
+import pandas as pd
 import xarray as xr
-from nibabel.orientations import apply_orientation
 from rich.console import Console
 
 from voxelgram.cluster import ClusterOptions, connect, open_console
+from voxelgram.cohort.columns import as_numbers, find_column
 from voxelgram.cohort.dataset import open_cohort
-from voxelgram.cohort.find import ScanFiles, find_scans, require_one_kind
+from voxelgram.cohort.find import ScanFiles, find_scans, require_one_kind, require_plain_repeats
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.ids import match_ids
-from voxelgram.cohort.images import Header, SidecarListings, read_header, repetition_time
-from voxelgram.cohort.location import local
+from voxelgram.cohort.images import read_header
+from voxelgram.cohort.location import is_url, local
 from voxelgram.cohort.manifest import Entry, Manifest
-from voxelgram.cohort.scan import RawScan
-from voxelgram.cohort.table import Table, TableSource, read_table
-from voxelgram.cohort.writer import Incoming, add_scans, existing_manifest, locked
-from voxelgram.errors import VoxelgramError, listing
+from voxelgram.cohort.sidecars import Sidecars
+from voxelgram.cohort.sources import (
+    Expected,
+    Problems,
+    Source,
+    commonest_grid,
+    read_headers,
+    usual_tissues,
+)
+from voxelgram.cohort.table import Table, TableSource, read_table, table_files
+from voxelgram.cohort.writer import Incoming, add_scans, existing_manifest, with_rows
+from voxelgram.errors import VoxelgramError, grouped, listing
+from voxelgram.files import locked
 
 
 def ingest(
-    scans: str | Path,
+    scans: str | Path | None = None,
     *,
     out: str | Path,
     table: TableSource | None = None,
     id_column: str | None = None,
     tr: float | None = None,
+    tr_column: str | None = None,
     select: Mapping[str, str] | None = None,
+    resample: bool | str | Path = False,
+    time_axis: str | None = None,
+    keep_flagged: bool = False,
     **where_to_run: Unpack[ClusterOptions],
 ) -> xr.Dataset:
     """Read scans and a phenotype table into the store `out`, and open it.
@@ -43,142 +54,140 @@ def ingest(
     ----------
     scans
         A BIDS or fMRIPrep folder, a flat folder, or a pattern with `{subject}` and optionally
-        `{session}`, `{tissue}` and `*`.
+        `{session}`, `{tissue}` and `*`. Without it, `table` is applied to the store.
     table
-        A CSV, TSV or xlsx file or a DataFrame. Scans without a row are listed and left out.
+        A CSV, TSV or xlsx file, several of them, or a DataFrame. Scans without a row are listed
+        and left out.
     id_column
         The table's column of subject IDs, where its name does not say so.
-    tr
-        The repetition time of every scan in seconds, in place of sidecars and headers.
+    tr, tr_column
+        The repetition time in seconds, of all scans or of each, in place of sidecars and headers.
     select
         BIDS entities that choose among files, such as `{"task": "rest"}`.
+    resample
+        True to resample scans that are on another grid than most. An image or a store gives the
+        grid for all.
+    time_axis
+        Whether the volumes are the "rows" or the "columns" of text files, if they do not show it.
+    keep_flagged
+        Also take the scans that `preprocess` flagged.
     """
-    out = local(out)
-    console = open_console(where_to_run.get("quiet", False))
+    if scans is None:
+        return _apply_table(local(out), table, id_column)
+    if not isinstance(scans, str | Path):
+        raise VoxelgramError("ingest takes a folder or a pattern. For arrays, use vg.from_arrays.")
+    out, console, sidecars = local(out), open_console(where_to_run.get("quiet", False)), Sidecars()
     existing_manifest(out)  # refuses a folder that holds something else, before anything is made
     rows = None if table is None else read_table(table, id_column)
-    found = find_scans(
-        scans,
-        [] if rows is None else rows.cells.index,
-        {k: str(v) for k, v in (select or {}).items()},
-    )
-    with locked(out):
-        manifest = existing_manifest(out)
-        held = manifest.table if manifest else None
-        rows = held.updated(rows) if held and rows else rows or held
-        found, unmatched = _with_rows(found, rows, console)
-        earlier = manifest.entries if manifest else {}
+    ids = [] if rows is None else rows.cells.index
+    found = find_scans(scans, ids, select or {}, table_files(table))
+    with locked(out, "ingest"):
+        held = existing_manifest(out)
+        rows, earlier = (held.merged(rows), held.entries) if held else (rows, {})
+        unmatched = set(with_rows(found, rows, console))
         name_of = {entry.source[0][0]: name for name, entry in earlier.items()}
-        require_one_kind([*map(Path, name_of), *(scan.first for scan in found)])
         # A file that is stored keeps its name and its given TR, however it is found this time.
-        names = [name_of.get(str(scan.first)) for scan in found]
-        trs = [earlier[name].given_tr if tr is None and name else tr for name in names]
-        sources, grid, tissues = _check(found, trs, manifest, console)
-        manifest = manifest or Manifest(str(out), grid, tissues)
-        stored_ids = sorted({entry.subject for entry in earlier.values()})
-        # What is stored stands until the scans show that these IDs are the same people.
-        others = rows and rows.without(stored_ids)
-        manifest.table = held.updated(others) if held and others else others
-        same_person = match_ids((scan.subject for scan in found), stored_ids)
+        names = {
+            s.first: name_of.get(str(s.first), s.name) for s in found if s.subject not in unmatched
+        }
+        require_one_kind([*map(Path, name_of), *names])
+        flagged = {} if keep_flagged else _flagged(names, sidecars, console)
+        found = [scan for scan in found if scan.first in names and names[scan.first] not in flagged]
+        stored = [earlier.get(name_of.get(str(scan.first), "")) for scan in found]
+        given = _from_column(found, rows, tr_column, tr) if tr_column else [tr] * len(found)
+        trs = [
+            old.given_tr if old and new is None else new
+            for old, new in zip(stored, given, strict=True)
+        ]
+        sources, expected = _sources(found, trs, held, resample, time_axis, sidecars)
+        _say_what_changes(sources, console)
+        manifest = held or Manifest(str(out), expected.grid, expected.tissues)
+        manifest.flagged = {
+            k: v for k, v in manifest.flagged.items() if k not in names.values()
+        } | flagged
+        manifest.entries = {name: entry for name, entry in earlier.items() if name not in flagged}
         incoming = []
-        for scan, source, name, given in zip(found, sources, names, trs, strict=True):
-            subject = earlier[name].subject if name else same_person.get(scan.subject, scan.subject)
-            entry = Entry(subject, scan.session, source.signature(), given_tr=given)
-            incoming.append(Incoming(name or subject + scan.tag, entry, source.load))
-        written = {scan.subject for scan in found}
-        manifest.unmatched = sorted({*manifest.unmatched, *unmatched} - written)
+        for scan, source, old, own_tr in zip(found, sources, stored, trs, strict=True):
+            entry = Entry((old or scan).subject, scan.session, source.signature(), given_tr=own_tr)
+            incoming.append(Incoming(names[scan.first], entry, source.load, is_stored=bool(old)))
         with connect(**where_to_run) as cluster:
-            add_scans(manifest, incoming, cluster)
-        manifest.table = rows
+            add_scans(manifest, incoming, rows, unmatched, cluster)
+    cohort = open_cohort(out)
+    for reason, who in grouped(cohort.attrs["misplaced"]).items():
+        console.print(f"Kept, but {reason}: {listing(who)}")
+    return cohort
+
+
+def _apply_table(out: Path, table: TableSource | None, id_column: str | None) -> xr.Dataset:
+    if table is None or not existing_manifest(out):
+        raise VoxelgramError("Give SCANS, or a --table for a store that exists.")
+    rows = read_table(table, id_column)
+    with locked(out, "ingest"):
+        manifest = Manifest.load(out)
+        with_rows([*manifest.entries.values()], rows, open_console(quiet=True))
+        manifest.table = manifest.merged(rows)
         manifest.save()
     return open_cohort(out)
 
 
-@dataclass(frozen=True)
-class _Source:
-    """A scan's files, and the turn that puts each on the cohort's grid."""
-
-    headers: list[Header]
-    turns: list[np.ndarray]
-    tr: float | None
-
-    def signature(self) -> list[list]:
-        """Changes when the scan must be read again."""
-        stats = [header.data_path.stat() for header in self.headers]
-        return [
-            [str(header.path), stat.st_size, stat.st_mtime_ns, self.tr]
-            for header, stat in zip(self.headers, stats, strict=True)
-        ]
-
-    def load(self) -> RawScan:
-        parts = [
-            apply_orientation(h.read(), t) for h, t in zip(self.headers, self.turns, strict=True)
-        ]
-        return RawScan(
-            parts[0] if len(parts) == 1 else np.concatenate(parts, axis=-1),
-            self.tr,
-            tuple(header.slope for header in self.headers),
-            tuple(header.intercept for header in self.headers),
-        )
-
-
-def _with_rows(
-    found: list[ScanFiles], table: Table | None, console: Console
-) -> tuple[list[ScanFiles], list[str]]:
-    """The scans that have a row in the table, and the IDs of those that do not."""
-    if table is None:
-        return found, []
-    ids = list(dict.fromkeys(scan.subject for scan in found))
-    matches = match_ids(ids, table.cells.index)
-    if not matches:
+def _flagged(names: Mapping[Path, str], sidecars: Sidecars, console: Console) -> dict[str, str]:
+    found = {name: "; ".join(own) for path, name in names.items() if (own := sidecars.flags(path))}
+    notes = [f"Left out, because {why}: {listing(who)}" for why, who in grouped(found).items()]
+    if len(found) == len(names):
         raise VoxelgramError(
-            f"No scan matches a row of the table. The scans' IDs are {listing(ids, 3)}; the "
-            f"table's are {listing(table.cells.index, 3)}. Check --id-column, or give a pattern "
-            "with {subject}."
+            "\n".join([*notes, "That is every scan. See qc.html, or add --keep-flagged."])
         )
-    if unmatched := [name for name in ids if name not in matches]:
-        console.print(f"Left out, with no row in the table: {listing(unmatched)}")
-    if len(spare := table.cells.index.difference(list(matches.values()))):
-        console.print(f"Rows with none of these scans: {listing(spare)}")
-    found = [scan for scan in found if scan.subject in matches]
-    if strays := [
-        s.subject + s.tag for s in found if table.lacks_visit(matches[s.subject], s.session)
-    ]:
-        console.print(f"No row of the table has the session of: {listing(strays)}")
-    return found, unmatched
+    for note in notes:
+        console.print(note)
+    return found
 
 
-def _check(
-    found: Sequence[ScanFiles],
+def _from_column(
+    scans: Sequence[ScanFiles], table: Table | None, column: str, tr: float | None
+) -> list[float | None]:
+    """A scan with an empty cell takes `tr`, or its file's own."""
+    if table is None:
+        raise VoxelgramError("--tr-column needs a --table.")
+    ids = match_ids((scan.subject for scan in scans), table.cells.index)
+    rows = table.rows_of((ids[scan.subject], scan.session) for scan in scans)
+    numbers = as_numbers(rows[find_column(column, rows)])
+    return [tr if pd.isna(own) else float(own) for own in numbers]
+
+
+def _sources(
+    scans: Sequence[ScanFiles],
     trs: Sequence[float | None],
-    manifest: Manifest | None,
-    console: Console,
-) -> tuple[list[_Source], Grid, list[str] | None]:
+    held: Manifest | None,
+    resample: bool | str | Path,
+    time_axis: str | None,
+    sidecars: Sidecars,
+) -> tuple[list[Source], Expected]:
     """Read every header and report all problems together, before any values are read."""
-    problems, headers = [], {}
-    for path in (path for scan in found for path in scan.files.values()):
-        try:
-            headers[path] = read_header(path)
-        except VoxelgramError as error:
-            problems.append(str(error))
-    _refuse(problems if not headers else [])
-    if manifest:
-        grid, tissues = manifest.grid, manifest.tissues
-    else:
-        grids = {str(header.grid): header.grid for header in headers.values()}
-        grid = grids[Counter(str(header.grid) for header in headers.values()).most_common(1)[0][0]]
-        series = 2 * sum(header.volumes > 1 for header in headers.values()) > len(headers)
-        tissues = None if series else sorted({tissue for scan in found for tissue in scan.files})
-    sources = []
-    listings: SidecarListings = {}
-    for scan, tr in zip(found, trs, strict=True):
+    like = None if isinstance(resample, bool) else _grid_of(resample)
+    if like and held and not like.matches(held.grid):
+        raise VoxelgramError(f"{held.store} has {held.grid}. Another grid needs another --out.")
+    grid, problems, sources = held.grid if held else like, Problems(), []
+    headers = read_headers(scans, time_axis, grid, problems)
+    tissues = held.tissues if held else usual_tissues(scans, [*headers.values()])
+    if tissues:
+        require_plain_repeats(scans)
+    grid = grid or commonest_grid([*headers.values()])
+    expected = Expected(grid, tissues, bool(resample), sidecars)
+    for scan, tr in zip(scans, trs, strict=True):
         if all(path in headers for path in scan.files.values()):
-            try:
-                own = {tissue: headers[path] for tissue, path in sorted(scan.files.items())}
-                sources.append(_source(scan.subject, own, grid, tissues, tr, listings))
-            except VoxelgramError as error:
-                problems.append(str(error))
-    _refuse(problems)
+            with problems.noted():
+                sources.append(expected.source(scan, headers, tr))
+    problems.refuse()
+    return sources, expected
+
+
+def _grid_of(source: str | Path) -> Grid:
+    if is_url(source) or local(source).is_dir():
+        return Manifest.load(source).grid
+    return read_header(local(source)).grid
+
+
+def _say_what_changes(sources: Sequence[Source], console: Console) -> None:
     if overruled := [
         f"{header.path.name} ({header.tr:g} s, not {source.tr:g} s)"
         for source in sources
@@ -186,39 +195,5 @@ def _check(
         if source.tr and header.tr and abs(header.tr - source.tr) > 1e-3
     ]:
         console.print(f"The sidecar or --tr overrules the header of: {listing(overruled, 3)}")
-    return sources, grid, tissues
-
-
-def _source(
-    subject: str,
-    headers: dict[str, Header],
-    grid: Grid,
-    tissues: list[str] | None,
-    tr: float | None,
-    listings: SidecarListings,
-) -> _Source:
-    if tissues is None and len(headers) > 1:
-        raise VoxelgramError(f"{subject} has several series; {{tissue}} is for 3D maps.")
-    if tissues is not None and list(headers) != tissues:
-        raise VoxelgramError(f"{subject} has {listing(headers)}; expected {listing(tissues)}.")
-    turns = []
-    for header in headers.values():
-        if (header.volumes > 1) != (tissues is None):
-            kind = "3D maps" if tissues else "4D series"
-            raise VoxelgramError(f"{header.path} has {header.volumes} volumes, among {kind}.")
-        turn = header.grid.orientation_to(grid)
-        if turn is None:
-            raise VoxelgramError(
-                f"{header.path} has {header.grid}; the cohort has {grid}. Resample it to that grid."
-            )
-        turns.append(turn)
-    files = list(headers.values())
-    return _Source(files, turns, None if tissues else repetition_time(files[0], tr, listings))
-
-
-def _refuse(problems: list[str]) -> None:
-    if problems:
-        raise VoxelgramError(
-            f"Nothing was written. Mend these {len(problems)} first:\n"
-            + listing(problems, 50, "\n")
-        )
+    if moved := [source.headers[0].path.name for source in sources if source.is_resampled]:
+        console.print(f"Resampled to {sources[0].grid}: {listing(moved, 3)}")

@@ -37,12 +37,12 @@ def open_file(store: str, name: str) -> BinaryIO:
     return files.open(f"{root}/{name}", "rb", block_size=READ_AHEAD)
 
 
-def require_visible(store: str) -> None:
+def require_visible(store: str, name: str = "zarr.json") -> None:
     """Called on a worker, which may lack the driver's file system."""
     try:
-        open_file(store, "zarr.json").close()
+        open_file(store, name).close()
     except OSError:
         raise VoxelgramError(
-            f"The worker on {socket.gethostname()} cannot see the store {store}. "
+            f"The worker on {socket.gethostname()} cannot see the folder {store}. "
             "Keep it on a file system that all workers share."
         ) from None

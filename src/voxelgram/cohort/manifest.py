@@ -25,6 +25,8 @@ class Entry:
     scan: StoredScan | None = None  # None until the scan is completely written
     problem: str = "ingest was interrupted"
     given_tr: float | None = None  # from --tr, which holds until another is given
+    mean_fd: float | None = None
+    outline: str | None = None
 
 
 @dataclass
@@ -35,6 +37,10 @@ class Manifest:
     table: Table | None = None
     entries: dict[str, Entry] = field(default_factory=dict)
     unmatched: list[str] = field(default_factory=list)  # scans that had no row in the table
+    flagged: dict[str, str] = field(default_factory=dict)  # scans that `preprocess` warned of
+
+    def merged(self, newer: Table | None) -> Table | None:
+        return self.table.updated(newer) if self.table and newer else newer or self.table
 
     def save(self) -> None:
         table = self.table and {
@@ -46,10 +52,12 @@ class Manifest:
             "format": FORMAT_VERSION,
             "shape": self.grid.shape,
             "affine": self.grid.affine.tolist(),
+            "parts": self.grid.parts,
             "tissues": self.tissues,
             "table": table,
             "scans": {name: _entry_fields(entry) for name, entry in self.entries.items()},
             "unmatched": self.unmatched,
+            "flagged": self.flagged,
         }
         _write_group(Path(self.store), {"voxelgram": fields})
         _write_group(Path(self.store, "scans"), {})
@@ -72,9 +80,11 @@ class Manifest:
         if table := fields["table"]:
             cells = pd.DataFrame(table["columns"], index=table["subjects"], dtype=object)
             table = Table(cells, table["session_column"])
-        grid = Grid(tuple(fields["shape"]), np.array(fields["affine"]))
+        parts = tuple(map(tuple, fields.get("parts", ())))
+        grid = Grid(tuple(fields["shape"]), np.array(fields["affine"]), parts)
         entries = {name: _entry(store, name, entry) for name, entry in fields["scans"].items()}
-        return cls(store, grid, fields["tissues"], table, entries, fields["unmatched"])
+        left_out = fields["unmatched"], fields.get("flagged", {})
+        return cls(store, grid, fields["tissues"], table, entries, *left_out)
 
 
 def _write_group(folder: Path, attributes: dict) -> None:

@@ -23,6 +23,7 @@ class RawScan:
     tr: float | None = None
     slope: tuple[float, ...] = (1.0,)
     intercept: tuple[float, ...] = (0.0,)
+    mean_fd: float | None = None  # mean framewise displacement, in mm
 
 
 @dataclass(frozen=True)

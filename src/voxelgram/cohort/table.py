@@ -1,27 +1,26 @@
 """Read a phenotype table as people save it, into clean text cells."""
 
-import csv
-import io
+import glob
+import os
 import re
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import TypeAlias
-from zipfile import BadZipFile
 
 import pandas as pd
 
+from voxelgram.cohort.cells import read_rows, table_width, text_rows
 from voxelgram.cohort.columns import MISSING_WORDS, as_numbers, find_column, plain_name
 from voxelgram.cohort.ids import bare_id, loose_id, match_ids
 from voxelgram.errors import VoxelgramError, listing
 
-TableSource: TypeAlias = str | Path | pd.DataFrame
+TableSource: TypeAlias = str | Path | Sequence[str | Path] | pd.DataFrame
 
-MAX_TABLE_BYTES = 200 * 2**20
 ROW_NAMES = "row names"
+FILE_COLUMN = "table_file"
 FOOTERS = ("total", "sum", "mean", "average")
-DELIMITERS = "\t;,|"
 # In order of preference, as `plain_name` writes them.
 ID_NAMES = (
     *("participantid", "subjectid", "subid", "scandirid", "subject", "subj", "participant"),
@@ -100,16 +99,64 @@ def _agreed(cells: Iterable[str]) -> str:
     return distinct.pop() if len(distinct) == 1 else ""
 
 
+def is_table(source: TableSource) -> bool:
+    """As against a store."""
+    return not isinstance(source, str | Path) or any(map(Path.is_file, table_files(source)))
+
+
+def table_files(source: TableSource | None) -> list[Path]:
+    """A name with `*` stands for all the files that it matches."""
+    if source is None or isinstance(source, pd.DataFrame):
+        return []
+    found = []
+    for name in [source] if isinstance(source, str | Path) else source:
+        path = Path(name).expanduser().absolute()
+        pattern = "*".join(map(glob.escape, str(path).split("*")))
+        found += sorted(map(Path, glob.glob(pattern))) or [path]  # noqa: PTH207 (it is absolute)
+    return list(dict.fromkeys(found))
+
+
 def read_table(source: TableSource, id_column: str | None = None) -> Table:
-    """Read a CSV, TSV or xlsx file, or a DataFrame."""
+    """Read a DataFrame, or CSV, TSV or xlsx files, which are stacked."""
     if isinstance(source, pd.DataFrame):
         frame = source.reset_index(
             names=[name or "" for name in source.index.names], allow_duplicates=True
         )
         frame = frame.loc[:, ~frame.columns.duplicated() | ~frame.columns.isin(source.index.names)]
-        rows = [list(map(str, frame.columns)), *_text_rows(frame)]
-    else:
-        rows = _read_rows(Path(source).expanduser())
+        return _checked(_cells([list(map(str, frame.columns)), *text_rows(frame)], id_column))
+    if len(paths := table_files(source)) == 1:
+        return _checked(_cells(read_rows(paths[0]), id_column))
+    return _checked(_stacked(paths, id_column))
+
+
+def _stacked(paths: Sequence[Path], id_column: str | None) -> pd.DataFrame:
+    """Columns are matched by their plain names, and one more says which file each row is from."""
+    if not paths:
+        raise VoxelgramError("The list of tables is empty.")
+    frames, spelling = [], dict[str, str]()
+    for path in paths:
+        rows = read_rows(path)
+        try:
+            cells = _cells(rows, id_column)
+        except VoxelgramError as error:
+            raise VoxelgramError(f"In {path}: {error}") from None
+        plain = Counter(map(plain_name, cells))
+        alone = [name for name in cells if plain[plain_name(name)] == 1]
+        frames.append(
+            cells.rename(columns={n: spelling.setdefault(plain_name(n), n) for n in alone})
+        )
+    top = Path(os.path.commonpath(paths))
+    files = [path.relative_to(top).with_suffix("").as_posix() for path in paths]
+    stack = pd.concat(frames).astype(object).fillna("")
+    is_copy = stack.reset_index(allow_duplicates=True).duplicated().to_numpy()
+    if FILE_COLUMN not in stack:
+        stack[FILE_COLUMN] = [
+            name for name, own in zip(files, frames, strict=True) for _ in own.index
+        ]
+    return stack[~is_copy]
+
+
+def _cells(rows: list[list[str]], id_column: str | None) -> pd.DataFrame:
     cells = _under_header([[" ".join(cell.split()) for cell in row] for row in rows])
     id_column = find_column(id_column, cells) if id_column else _guess_id_column(cells)
     if (blank := cells[id_column] == "").any():
@@ -122,55 +169,32 @@ def read_table(source: TableSource, id_column: str | None = None) -> Table:
     cells = cells.drop_duplicates().set_index(id_column).rename_axis(None)
     for name in cells:
         cells[name] = _plain_numbers(cells[name])
+    return cells
+
+
+def _checked(cells: pd.DataFrame) -> Table:
     session_column = _named(cells, SESSION_NAMES)
     keys = pd.DataFrame({"subject": cells.index.map(bare_id)})
     if session_column:
         keys["session"] = cells[session_column].map(bare_id).to_numpy()
-    if (repeated := keys.duplicated().to_numpy()).any():
+    if len(repeated := cells[keys.duplicated(keep=False).to_numpy()]):
+        files = f" (in {listing(repeated[FILE_COLUMN].unique())})" if FILE_COLUMN in cells else ""
         raise VoxelgramError(
-            f"The table has conflicting rows for {listing(cells.index[repeated].unique())}. "
+            f"The table has conflicting rows for {listing(repeated.index.unique())}{files}. "
             "Keep one row a subject, or tell visits apart in a column called session_id."
         )
     return Table(cells, session_column)
-
-
-def _text_rows(frame: pd.DataFrame) -> list[list[str]]:
-    return [["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.to_numpy(object)]
-
-
-def _read_rows(path: Path) -> list[list[str]]:
-    if not path.is_file():
-        raise VoxelgramError(f"The table {path} does not exist.")
-    if path.stat().st_size > MAX_TABLE_BYTES:
-        raise VoxelgramError(f"{path} is over the limit of 200 MiB. Keep the columns you need.")
-    try:
-        if path.suffix.lower() == ".xlsx":
-            sheet = pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="openpyxl")
-            return _text_rows(sheet)
-        text = path.read_text(encoding="utf-8-sig")
-        head = text.split("\n", 50)[:50]
-        delimiter = max(DELIMITERS, key=lambda mark: _table_width(csv.reader(head, delimiter=mark)))
-        return list(csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True))
-    except (UnicodeDecodeError, csv.Error, BadZipFile) as error:
-        raise VoxelgramError(f"{path} is not a UTF-8 CSV or TSV file, or xlsx: {error}.") from None
-
-
-def _table_width(rows: Iterable[list[str]]) -> tuple[int, int]:
-    """How many rows share the commonest width of two or more cells, and that width."""
-    widths = Counter(len(row) for row in rows if len(row) > 1)
-    return max(((count, width) for width, count in widths.items()), default=(0, 1))
 
 
 def _under_header(rows: list[list[str]]) -> pd.DataFrame:
     """The rows below the header, past any title: a row that is short or mostly empty."""
     rows = [row for row in rows if any(row) and not row[0].startswith("# ")]
     filled = [1 + sum(map(bool, row[1:])) for row in rows]  # row names have an empty header
-    fullest, width = max(filled, default=0), _table_width(rows)[1]
+    fullest, width = max(filled, default=0), table_width(rows)[1]
     headers = (
         i
         for i, row in enumerate(rows)
-        if 2 * filled[i] > fullest
-        and (len(row) >= width or any(plain_name(cell) in ID_NAMES for cell in row))
+        if 2 * filled[i] > fullest and (len(row) >= width or _has_id(row))
     )
     start = next(headers, 0)
     if len(rows) < start + 2:
@@ -192,6 +216,10 @@ def _under_header(rows: list[list[str]]) -> pd.DataFrame:
     if not header[0] and not counts and frame.iloc[:, 0].is_unique and frame.iloc[:, 0].all():
         frame.columns = [ROW_NAMES, *frame.columns[1:]]
     return frame.loc[:, frame.columns != ""]
+
+
+def _has_id(header: list[str]) -> bool:
+    return any(plain_name(cell) in ID_NAMES for cell in header)
 
 
 def _named(cells: pd.DataFrame, names: Iterable[str]) -> str | None:

@@ -28,10 +28,10 @@ def _slices(
 
 
 def brain_maps(study: Findings) -> Figures:
-    if (mask := study.details.get("mask")) is None:
+    if not isinstance(mask := study.details.get("mask"), nib.Nifti1Image):
         return
 
-    def upright(image: nib.Nifti1Image) -> tuple[np.ndarray, np.ndarray]:
+    def upright(image: Any) -> tuple[np.ndarray, np.ndarray]:
         turned = nib.as_closest_canonical(image)
         thinnest = int(np.argmin(turned.shape)) if 1 in turned.shape else 2
         return np.moveaxis(np.asarray(turned.dataobj), thinnest, 2), np.delete(

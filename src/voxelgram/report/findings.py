@@ -1,10 +1,12 @@
 """What a study found, as plain tables and arrays."""
 
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, TypeAlias
 
 import nibabel as nib
 import pandas as pd
+
+Map: TypeAlias = nib.Nifti1Image | pd.Series  # a series where the scans have no voxel grid
 
 
 @dataclass(frozen=True, repr=False)
@@ -12,7 +14,7 @@ class Findings:
     """`summary` has a row for each task, method, learner, inputs and split, and `predictions` one
     for each of those and each scan. `comparisons` holds the paired tests, `sites` the results at
     each site, and `tuning` what each fold chose. `record` has the settings, how each column was
-    read and who was left out, `maps` NIfTI images by name, and `details` what only figures use.
+    read and who was left out, `maps` the brain maps by name, and `details` what only figures use.
     """
 
     summary: pd.DataFrame
@@ -21,7 +23,7 @@ class Findings:
     sites: pd.DataFrame
     tuning: pd.DataFrame
     record: dict[str, Any]
-    maps: dict[str, nib.Nifti1Image]
+    maps: dict[str, Map]
     details: dict[str, Any]
 
     @property

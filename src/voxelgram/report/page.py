@@ -54,6 +54,7 @@ def render(study: Findings) -> str:
             sites=sites,
             figures=drawn,
             left_out=grouped(study.record["left_out"]),
+            misplaced=grouped(study.record["misplaced"]),
             methods=words.methods(study),
         )
     )

@@ -124,6 +124,7 @@ def methods(study: Findings) -> str:
     ]
     if signal:
         steps = [f"smoothed at {settings['smooth_fwhm']} mm FWHM"] * bool(settings["smooth_fwhm"])
+        unit, count = next(iter(signal.items()))
         steps += [f"averaged over blocks of {settings['average']} voxels a side"] * (
             settings["average"] > 1
         )
@@ -133,9 +134,7 @@ def methods(study: Findings) -> str:
                 f"resampled linearly at {signal['sample_period']:g} s",
             ]
             steps += [f"normalised ({signal['normalize']})"] * (signal["normalize"] != "none")
-        sentences.append(
-            f"Scans were {', '.join([*steps, 'restricted'])} to {signal['voxels']:,} voxels."
-        )
+        sentences.append(f"Scans were {', '.join([*steps, 'restricted'])} to {count:,} {unit}.")
     names = listing(
         study.summary.query("inputs == 'imaging' and method != 'auto'")["method"].unique(), 9
     )

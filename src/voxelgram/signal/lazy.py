@@ -9,9 +9,10 @@ import numpy as np
 import scipy.fft
 import xarray as xr
 
-from voxelgram.cohort.dataset import SPACE
+from voxelgram.cohort.dataset import SPACE, array_grid
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.origin import mark, trace
+from voxelgram.cohort.outline import foreground
 from voxelgram.errors import VoxelgramError
 from voxelgram.signal import intensity, masking
 from voxelgram.signal.space import Resampling
@@ -148,12 +149,7 @@ def _grid(scans: xr.DataArray) -> Grid:
     _require_array(scans)
     if not set(SPACE) <= set(scans.dims):
         raise VoxelgramError(f"This step needs the dimensions x, y and z, not {scans.dims}.")
-    affine = np.array(scans.attrs.get("affine", np.eye(4)), dtype=float)
-    for axis, dim in enumerate(SPACE):  # the array may have been cropped or strided
-        index = scans.get_index(dim)
-        affine[:, 3] += affine[:, axis] * index[0]
-        affine[:, axis] *= index[1] - index[0] if len(index) > 1 else 1
-    return Grid(tuple(scans.sizes[dim] for dim in SPACE), affine)
+    return array_grid(scans)
 
 
 def _resampled(scans: xr.DataArray, space: Resampling) -> xr.DataArray:
@@ -170,7 +166,7 @@ def _array_votes(scans: xr.DataArray) -> list:
         "n_volumes", xr.full_like(scans["subject"], scans.sizes["time"], int)
     )
     keys = [dask.base.tokenize(str(name)) for name in scans["subject"].values]
-    vote = dask.delayed(masking.foreground)
+    vote = dask.delayed(foreground)
     return [vote(scans.data[i, ..., : int(lengths[i])]) for i in masking.voters(keys)]
 
 

@@ -11,38 +11,19 @@ from scipy.ndimage import affine_transform
 
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.images import read_header
+from voxelgram.cohort.outline import foreground
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.errors import VoxelgramError
 from voxelgram.signal.space import Resampling
 
 MaskSource = Any  # a path, a nibabel image, or an array on the scans' grid or the averaged one
 
-MOST_VOTERS, VOLUMES_SEEN = 32, 16
+MOST_VOTERS = 32
 
 
 def voters(keys: Sequence[str]) -> list[int]:
     """Which scans vote on the mask. Their keys are hashes, so the first few are a fair sample."""
     return sorted(range(len(keys)), key=list(keys).__getitem__)[:MOST_VOTERS]
-
-
-def foreground(series: np.ndarray, slope: float = 1.0, intercept: float = 0.0) -> np.ndarray:
-    """The voxels of one (x, y, z, time) scan that vary and stand out from the box's edges.
-
-    A voxel's strength is its root mean square: its mean in a raw scan, its noise in a de-meaned.
-    """
-    seen = series[..., :: max(1, series.shape[-1] // VOLUMES_SEEN)].astype(np.float32)
-    varying = (seen != seen[..., :1]).any(axis=-1)
-    seen = seen * np.float32(slope) + np.float32(intercept)
-    strength = np.sqrt(np.einsum("xyzt,xyzt->xyz", seen, seen) / seen.shape[-1])
-    if not varying.any():
-        return varying
-    faces = sum(np.isin(axis, (0, axis.max())) for axis in np.indices(strength.shape, sparse=True))
-    air, brain = np.median(strength[faces >= 2]), np.percentile(strength[varying], 95)
-    if brain < 2 * air:  # no background to speak of
-        return varying
-    # Padding with zeros hides the air's level, so a tenth of the brain's mean counts as air too.
-    floor = 0.1 * np.percentile(np.abs(seen.mean(axis=-1))[varying], 95)
-    return varying & (strength > max(np.sqrt(air * brain), floor))
 
 
 def stored_votes(scans: Sequence[StoredScan]) -> list[Delayed]:
@@ -69,6 +50,8 @@ def coarsen_mask(mask: np.ndarray, space: Resampling) -> np.ndarray:
 
 def given_mask(source: MaskSource, space: Resampling) -> np.ndarray:
     """The voxels above zero. An image on another grid is resampled by its nearest voxel."""
+    if isinstance(source, str | Path) or hasattr(source, "dataobj"):
+        space.source.require_voxels("A mask image")
     if isinstance(source, str | Path):
         header = read_header(Path(source).expanduser())
         values, grid = header.read() * header.slope + header.intercept, header.grid
@@ -76,6 +59,7 @@ def given_mask(source: MaskSource, space: Resampling) -> np.ndarray:
         values, grid = np.asarray(source.dataobj), Grid(source.shape[:3], source.affine)
     else:
         values = np.asarray(source)
+        values = values[:, None, None] if space.source.parts and values.ndim == 1 else values
         if values.shape not in (space.source.shape, space.grid.shape):
             raise VoxelgramError(f"The mask is {values.shape}; the scans are {space.source.shape}.")
         return coarsen_mask(values > 0, space)

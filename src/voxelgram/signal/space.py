@@ -23,6 +23,8 @@ class Resampling:
     smooth_fwhm: float = 0.0
 
     def __post_init__(self) -> None:
+        if not self.is_identity:
+            self.source.require_voxels("Smoothing" if self.smooth_fwhm else "An --average above 1")
         if self.average < 1 or self.average % 1 or min(self.grid.shape) < 1:
             raise VoxelgramError(
                 f"--average takes a whole number from 1 up to the grid's size, "
@@ -33,7 +35,7 @@ class Resampling:
 
     @cached_property
     def grid(self) -> Grid:
-        return self.source.averaged(int(self.average))
+        return self.source if self.average == 1 else self.source.averaged(int(self.average))
 
     @property
     def is_identity(self) -> bool:

@@ -8,16 +8,17 @@ import dask
 import nibabel as nib
 import numpy as np
 import pandas as pd
-from isal import igzip
 
 from voxelgram.cluster import ClusterOptions, connect
 from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.images import write_image
 from voxelgram.cohort.location import local
 from voxelgram.cohort.manifest import Entry, Manifest
 from voxelgram.cohort.scan import RawScan
 from voxelgram.cohort.table import read_table
-from voxelgram.cohort.writer import Incoming, add_scans, locked
+from voxelgram.cohort.writer import Incoming, add_scans
 from voxelgram.errors import VoxelgramError
+from voxelgram.files import locked
 from voxelgram.reduce.graphs import constant
 
 
@@ -48,9 +49,7 @@ def write_cohort(
     with connect(**where_to_run) as cluster:
         if store or out.suffix == ".zarr":
             grid = Grid(simulation.planted.shape, simulation.affine)
-            manifest = Manifest(
-                str(out), grid, sorted(simulation.tissues) or None, read_table(table)
-            )
+            manifest = Manifest(str(out), grid, sorted(simulation.tissues) or None)
             incoming = [
                 Incoming(
                     name, Entry(subject, session, [["simulated"]]), partial(_raw, simulation, i)
@@ -59,8 +58,8 @@ def write_cohort(
                     zip(names, table["participant_id"], sessions, strict=True)
                 )
             ]
-            with locked(out):
-                add_scans(manifest, incoming, cluster)
+            with locked(out, "ingest"):
+                add_scans(manifest, incoming, read_table(table), [], cluster)
         else:
             out.mkdir(parents=True, exist_ok=True)
             shared, write = constant(simulation), dask.delayed(write_nifti)
@@ -87,9 +86,5 @@ def write_nifti(simulation: Simulation, row: int, out: Path, name: str) -> None:
         maps = zip(sorted(simulation.tissues), np.moveaxis(raw.values, -1, 0), strict=True)
         files = {f"anat/{name}_label-{tissue}_probseg": values for tissue, values in maps}
     for file, values in files.items():
-        image = nib.Nifti1Image(values, simulation.affine)
-        image.header.set_xyzt_units("mm", "sec")
-        image.header["pixdim"][4] = raw.tr or 1
         path = out.joinpath(*name.split("_"), f"{file}.nii.gz")
-        path.parent.mkdir(parents=True, exist_ok=True)
-        path.write_bytes(igzip.compress(image.to_bytes(), compresslevel=1))
+        write_image(path, nib.Nifti1Image(values, simulation.affine), raw.tr)

@@ -47,7 +47,7 @@ class Classification:
     ) -> Evaluation:
         design, settings = self.design, self.design.settings
         known, result = Evidence({}, design.tables, self.tasks, folds), Evaluation([])
-        is_saved = first and settings["out"] is not None and not settings["combat"]
+        is_saved = first and design.saves_model
         batches: Iterable[tuple[range, Delayed]] = [(range(len(folds)), constant({}))]
         summaries = None
         if pipeline:

@@ -5,7 +5,6 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
-import nibabel as nib
 import numpy as np
 
 from voxelgram.cluster import Cluster, ClusterOptions, connect, open_console
@@ -13,6 +12,7 @@ from voxelgram.cohort.columns import interpret
 from voxelgram.cohort.dataset import CohortSource
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.phenotypes import Phenotypes
+from voxelgram.report.findings import Map
 from voxelgram.signal.pipeline import Pipeline
 from voxelgram.study import checks, imaging
 from voxelgram.study.folds import Folds, make_folds
@@ -81,6 +81,10 @@ class Design:
         """The rows that use no scans. The first is what `both` adds the scans to."""
         return [role for role in ("phenotypes", "site") if role in self.columns]
 
+    @property
+    def saves_model(self) -> bool:
+        return self.settings["out"] is not None and not self.settings["combat"]
+
     @cached_property
     def sites(self) -> np.ndarray:
         """Each row's site as text; all alike where none is given."""
@@ -133,7 +137,7 @@ class Evaluation:
     outcomes: list[Outcome]
     distances: np.ndarray | None = None  # squared, between whole scans
     predictors: dict[str, Predictor] = field(default_factory=dict)  # by task
-    maps: dict[str, nib.Nifti1Image] = field(default_factory=dict)
+    maps: dict[str, Map] = field(default_factory=dict)
     details: dict[str, Any] = field(default_factory=dict)  # for the report
 
 
@@ -173,8 +177,7 @@ def conduct(
     )
     details = {**first.details, "headline": saved._asdict(), "sites": design.sites}
     if pipeline:
-        volume = pipeline.space.on_source(pipeline.mask).astype(np.uint8)
-        details["mask"] = nib.Nifti1Image(volume, pipeline.space.source.affine)
+        details["mask"] = imaging.as_map(pipeline.mask.astype(np.uint8), pipeline)
     if first.distances is not None:
         record["checks"], details["scores"] = checks.from_distances(
             first.distances,

@@ -6,6 +6,7 @@ from typing import Any
 
 import nibabel as nib
 import numpy as np
+import pandas as pd
 from rich.console import Console
 
 from voxelgram.cache import key_of
@@ -13,6 +14,7 @@ from voxelgram.cluster import Cluster
 from voxelgram.cohort.origin import Origin
 from voxelgram.cohort.scan import StoredScan
 from voxelgram.errors import VoxelgramError, listing
+from voxelgram.report.findings import Map
 from voxelgram.signal import masking
 from voxelgram.signal.intensity import check_normalization
 from voxelgram.signal.pipeline import Pipeline, common_trs
@@ -98,7 +100,7 @@ def _time_grid(origin: Origin, n_training: int, options: SignalOptions) -> TimeG
 
 def describe(pipeline: Pipeline, console: Console) -> dict[str, object]:
     """Say, and return, what the defaults came to."""
-    facts: dict[str, object] = {"voxels": int(pipeline.mask.sum())}
+    facts: dict[str, object] = {pipeline.space.source.unit: int(pipeline.mask.sum())}
     if time := pipeline.time:
         facts |= {"duration": time.duration, "sample_period": time.period}
         facts |= {"time_points": len(time.times), "normalize": pipeline.normalize}
@@ -106,9 +108,7 @@ def describe(pipeline: Pipeline, console: Console) -> dict[str, object]:
     return facts
 
 
-def as_images(
-    maps: Mapping[str, np.ndarray], pipeline: Pipeline, origin: Origin
-) -> dict[str, nib.Nifti1Image]:
+def as_images(maps: Mapping[str, np.ndarray], pipeline: Pipeline, origin: Origin) -> dict[str, Map]:
     """From values for the mask's voxels, each with its tissues in turn, to the input's grid."""
     endings = [f"_{(origin.tissues or [])[i]}" for i in pipeline.tissues] or [""]
     images = {}
@@ -116,7 +116,12 @@ def as_images(
         for ending, own in zip(endings, values.reshape(-1, len(endings)).T, strict=True):
             volume = np.zeros(pipeline.mask.shape, np.float32)
             volume[pipeline.mask] = own
-            images[name + ending] = nib.Nifti1Image(
-                pipeline.space.on_source(volume), origin.grid.affine
-            )
+            images[name + ending] = as_map(volume, pipeline)
     return images
+
+
+def as_map(volume: np.ndarray, pipeline: Pipeline) -> Map:
+    grid = pipeline.space.source
+    if grid.parts:
+        return pd.Series(volume.ravel(), pd.Index(grid.names, name="region"))
+    return nib.Nifti1Image(pipeline.space.on_source(volume), grid.affine)

@@ -92,8 +92,11 @@ def regress(
         raise VoxelgramError(f"Each fold needs at least {FEWEST_TO_TRAIN_ON} scans to train on.")
     offered = []
     if origin := sample.origin:
-        offered = ["regions", *GRAM_METHODS] if origin.tissues else list(GRAM_METHODS)
-        if smooth_fwhm is None and origin.tissues:
+        are_images = origin.tissues and not origin.grid.parts
+        offered = ["regions", *GRAM_METHODS] if are_images else list(GRAM_METHODS)
+        if "regions" in names(methods):
+            origin.grid.require_voxels("The method regions")
+        if smooth_fwhm is None and are_images:
             chosen["smooth_fwhm"] = SMOOTH_FWHM
     rows = choose_rows(methods, chosen["methods"], offered, design.rivals, learners)
     reading = f"numbers from {y.min():g} to {y.max():g}"

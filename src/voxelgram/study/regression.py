@@ -7,7 +7,7 @@ import dask
 import numpy as np
 from dask.delayed import Delayed
 
-from voxelgram.cluster import Cluster, open_console
+from voxelgram.cluster import Cluster, open_console, tracked
 from voxelgram.learn.bagging import make_bags
 from voxelgram.learn.distances import gram_distances
 from voxelgram.reduce.graphs import constant, item
@@ -73,7 +73,6 @@ class Regression:
     def _problem(self, folds: Folds, first: bool) -> Problem:
         design, settings = self.design, self.design.settings
         bagging = settings["bag_size"], settings["max_bags"], settings["seed"]
-        is_saved = first and settings["out"] is not None and not settings["combat"]
         return Problem(
             self.y,
             folds,
@@ -82,7 +81,7 @@ class Regression:
             next(iter(design.rivals), None),
             design.sites if settings["combat"] else None,
             list(dict.fromkeys(row for among in self.rows.values() for row in among)),
-            self.rows[design.saved_row(list(self.rows))] if is_saved else [],
+            self.rows[design.saved_row(list(self.rows))] if first and design.saves_model else [],
             settings["weighting"],
             settings["rfe"],
         )
@@ -92,7 +91,7 @@ class Regression:
     ) -> np.ndarray:
         """(permutations, rows): the negated MSE, with regions, embeddings and tuning made anew."""
         folds, nulls = problem.folds, []
-        for order in cluster.track(shuffles, len(shuffles), "Permutations"):
+        for order in tracked(shuffles, len(shuffles), "Permutations", cluster.console):
             fits, _ = quiet.fit(replace(problem, y=self.y[order], saved=[]))
             outcomes = (
                 _outcome(row, self.y[order], folds, _choices(fits, own))

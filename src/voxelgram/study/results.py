@@ -11,6 +11,7 @@ from pathlib import Path
 from textwrap import fill
 from typing import Any
 
+import pandas as pd
 from rich.console import Console
 
 from voxelgram.errors import VoxelgramError, grouped, listing
@@ -18,7 +19,7 @@ from voxelgram.report.findings import Findings
 from voxelgram.report.words import finding, readable
 from voxelgram.study.model import Model
 from voxelgram.study.sample import Sample, fingerprint
-from voxelgram.study.tsv import write_tsv
+from voxelgram.tsv import write_tsv
 
 TABLES = ("summary", "predictions", "comparisons", "sites", "tuning")
 LIBRARIES = ("voxelgram", "numpy", "scipy", "scikit-learn", "numba", "dask", "dask-ml", "xarray")
@@ -47,7 +48,10 @@ class Study(Findings):
             (new / "report.html").write_text(render(self), encoding="utf-8")
             for name, image in self.maps.items():
                 (new / "maps").mkdir(exist_ok=True)
-                image.to_filename(new / "maps" / f"{name}.nii.gz")
+                if isinstance(image, pd.Series):
+                    write_tsv(image.reset_index(name=name), new / "maps" / f"{name}.tsv")
+                else:
+                    image.to_filename(new / "maps" / f"{name}.nii.gz")
             files = [*_files_in(new), "study.json"]
             record = json.dumps({**self.record, "files": files}, indent=2, default=str)
             (new / "study.json").write_text(record + "\n", encoding="utf-8")
@@ -101,6 +105,8 @@ def start_record(
         console.print(f"{name}: {reading}")
     for reason, who in grouped(sample.left_out).items():
         console.print(f"Left out {len(who)} ({reason}): {listing(who, 5)}")
+    for reason, who in grouped(sample.misplaced).items():
+        console.print(f"Kept {len(who)} ({reason}): {listing(who, 5)}")
     plain = (str, int, float, list, tuple, Path, type(None))
     return {
         "settings": {
@@ -113,6 +119,7 @@ def start_record(
         },
         "columns": columns,
         "left_out": sample.left_out,
+        "misplaced": sample.misplaced,
         "stores": list(dict.fromkeys(s.store for s in sample.origin.scans))
         if sample.origin
         else [],

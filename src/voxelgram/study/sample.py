@@ -1,7 +1,7 @@
 """Who is in a study, with which columns and scans, and who was left out."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
@@ -25,6 +25,7 @@ class Sample:
     left_out: dict[str, str]
     # The training cohort with or without a target, so that the mask is the same for every target.
     mask_scans: Sequence[StoredScan] = ()
+    misplaced: dict[str, str] = field(default_factory=dict)
 
     def column(self, name: str) -> pd.Series:
         return self.table[find_column(name, self.table)]
@@ -71,7 +72,9 @@ def _select(source: CohortSource, target: str, where: str | None, id_column: str
         mask_scans = [origin.scans[i] for i in table.index[passes]]
         origin = replace(origin, scans=tuple(origin.scans[i] for i in kept.index))
     left_out = {**cohort.attrs.get("left_out", {}), **left_out}
-    return Sample(kept.reset_index(drop=True), len(kept), origin, left_out, mask_scans)
+    named = cohort.attrs.get("misplaced", {})
+    misplaced = {name: named[name] for name in kept["subject"] if name in named}
+    return Sample(kept.reset_index(drop=True), len(kept), origin, left_out, mask_scans, misplaced)
 
 
 def _joined(training: Sample, holdout: Sample) -> Sample:
@@ -79,11 +82,10 @@ def _joined(training: Sample, holdout: Sample) -> Sample:
     origin = training.origin
     if origin:
         other = holdout.origin
-        if not other or other.tissues != origin.tissues or not other.grid.matches(origin.grid):
-            found = f"{other.tissues or 'series'} on {other.grid}" if other else "no scans"
-            raise VoxelgramError(
-                f"The holdout has {found}; expected {origin.tissues or 'series'} on {origin.grid}."
-            )
+        if not other or other.tissues != origin.tissues:
+            found = (other.tissues or "series") if other else "no scans"
+            raise VoxelgramError(f"The holdout has {found}; expected {origin.tissues or 'series'}.")
+        other.grid.require_training(origin.grid, "The holdout", origin.scans[0].store)
         if not origin.tissues:  # two people may well have the same map, such as an empty one
             copies = holdout.table["digest"].isin(training.table["digest"])
             shared += list(holdout.table["participant"][copies])
@@ -99,7 +101,8 @@ def _joined(training: Sample, holdout: Sample) -> Sample:
     left_out = {
         k: why for k, why in (holdout.left_out | training.left_out).items() if k not in used
     }
-    return Sample(table, len(training.table), origin, left_out, training.mask_scans)
+    misplaced = training.misplaced | holdout.misplaced
+    return replace(training, table=table, origin=origin, left_out=left_out, misplaced=misplaced)
 
 
 def fingerprint(sample: Sample) -> str:

@@ -1,0 +1,63 @@
+"""A CSV, TSV or xlsx file as rows of text."""
+
+import csv
+import io
+from collections import Counter
+from collections.abc import Iterable
+from pathlib import Path
+from zipfile import BadZipFile, ZipFile
+
+import pandas as pd
+
+from voxelgram.errors import VoxelgramError
+
+MAX_TABLE_BYTES = 200 * 2**20
+DELIMITERS = "\t;,|"
+
+
+def read_rows(path: Path) -> list[list[str]]:
+    if not path.is_file():
+        raise VoxelgramError(f"The table {path} does not exist.")
+    _require_size(path, path.stat().st_size)
+    try:
+        if path.suffix.lower() == ".xlsx":
+            with ZipFile(path) as packed:
+                _require_size(path, sum(part.file_size for part in packed.infolist()))
+            sheet = pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="openpyxl")
+            return text_rows(sheet)
+        text = path.read_text(encoding="utf-8-sig")
+        head = text.split("\n", 50)[:50]
+        rows = list(_split(io.StringIO(text), _delimiter(head)))
+    except (UnicodeDecodeError, csv.Error, BadZipFile) as error:
+        raise VoxelgramError(f"{path} is not a UTF-8 CSV or TSV file, or xlsx: {error}.") from None
+    # R's write.table starts each line with quoted text, and gives its row names no header.
+    if all(line.startswith('"') for line in head if line) and len(rows) > 1:
+        is_short = all(len(row) == len(rows[0]) + 1 for row in rows[1:] if row)
+        rows[0] = [""] * (is_short and len(rows[0]) > 1) + rows[0]
+    return rows
+
+
+def text_rows(frame: pd.DataFrame) -> list[list[str]]:
+    return [["" if pd.isna(cell) else str(cell) for cell in row] for row in frame.to_numpy(object)]
+
+
+def table_width(rows: Iterable[list[str]]) -> tuple[int, int]:
+    """How many rows share the commonest width of two or more cells, and that width."""
+    widths = Counter(len(row) for row in rows if len(row) > 1)
+    return max(((count, width) for width, count in widths.items()), default=(0, 1))
+
+
+def _require_size(path: Path, size: int) -> None:
+    if size > MAX_TABLE_BYTES:
+        raise VoxelgramError(f"{path} is over the limit of 200 MiB. Keep the columns you need.")
+
+
+def _split(lines: Iterable[str], delimiter: str) -> Iterable[list[str]]:
+    return csv.reader(lines, delimiter=delimiter, skipinitialspace=True)
+
+
+def _delimiter(lines: list[str]) -> str:
+    """The one that splits most lines alike. Spaces are in all text, so they need twice as many."""
+    best = max(DELIMITERS, key=lambda mark: table_width(_split(lines, mark)))
+    by_spaces, by_best = (table_width(_split(lines, mark))[0] for mark in (" ", best))
+    return " " if by_spaces > 2 * by_best + 1 else best

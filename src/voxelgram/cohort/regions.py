@@ -1,0 +1,147 @@
+"""Region time series in a text file, as ABIDE, ADHD-200, XCP-D, NumPy, pandas and R save them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import TypeAlias
+
+import numpy as np
+
+from voxelgram.cohort.cells import read_rows
+from voxelgram.cohort.columns import MISSING_WORDS, plain_name
+from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.images import Header, require_fetched, require_within_limits
+from voxelgram.errors import VoxelgramError, listing
+
+NOT_REGIONS = ("", "file", "subbrick", "time", "timepoint", "volume", "frame", "index")
+TIME_AXES = ("rows", "columns")
+
+Cells: TypeAlias = Sequence[str] | np.ndarray
+
+
+@dataclass(frozen=True)
+class TextHeader(Header):
+    names: tuple[tuple[str, ...] | None, ...] = ()  # of the rows and of the columns, if it has any
+
+    def read(self) -> np.ndarray:
+        values = _parse(self.path)[0]
+        return (values.T if self.time_first else values)[:, None, None]
+
+    def turned(self) -> "TextHeader":
+        """The same file, read with a region in each row."""
+        grid = Grid.of_regions(self.names[0] or self.volumes)
+        return replace(self, grid=grid, volumes=self.grid.shape[0], time_first=False)
+
+
+def read_text_header(path: Path) -> TextHeader:
+    """With a volume in each row, until `time_is_in_rows` says otherwise."""
+    require_fetched(path)
+    values, rows, columns = _parse(path)
+    require_within_limits(path, Grid.of_regions(max(values.shape)), min(values.shape), 8)
+    grid = Grid.of_regions(columns or values.shape[1])
+    return TextHeader(
+        path, path, grid, len(values), values.dtype, time_first=True, names=(rows, columns)
+    )
+
+
+def time_is_in_rows(headers: Sequence[TextHeader], given: str | None, held: Grid | None) -> bool:
+    """As given; else the regions lie along the axis that has names, or has one length in all."""
+    if given:
+        if given not in TIME_AXES:
+            raise VoxelgramError(f"--time-axis takes rows or columns, not {given!r}.")
+        return given == "rows"
+    lengths = [{h.volumes for h in headers}, {h.grid.shape[0] for h in headers}]
+    for rows, columns in (
+        [len(own | {held.shape[0]} if held else own) == 1 for own in lengths],
+        [all(header.names[axis] for header in headers) for axis in (0, 1)],
+    ):
+        if rows != columns:
+            return columns
+    raise VoxelgramError(
+        f"{headers[0].path} has {headers[0].volumes} rows of {headers[0].grid.shape[0]} numbers, "
+        "and either could be the volumes. Say which with --time-axis rows or --time-axis columns."
+    )
+
+
+def _parse(path: Path) -> tuple[np.ndarray, tuple[str, ...] | None, tuple[str, ...] | None]:
+    """The numbers, and the names of their rows and columns."""
+    header, cells = _header_and_cells(path)
+    width, skipped = cells.shape[1], 0
+    if len(header) == width - 1 and _is_label(cells[:, 0], cells[:, -1]):  # as R writes row names
+        header = ["", *header]
+    header = header if len(header) == width else []
+    while skipped < width - 1 and (
+        _is_label(cells[:, skipped], cells[:, -1])
+        or (header and plain_name(header[skipped]) in NOT_REGIONS)
+    ):
+        skipped += 1
+    try:
+        values = cells[:, skipped:].astype(float)
+    except ValueError:
+        values = _numbers(cells[:, skipped:], path)
+    rows = _names(cells[:, 0]) if skipped == 1 and _number(cells[0, 0]) is None else None
+    return values, rows, _names(header[skipped:])
+
+
+def _header_and_cells(path: Path) -> tuple[list[str], np.ndarray]:
+    rows = [row for row in ([cell.strip() for cell in row] for row in read_rows(path)) if any(row)]
+    first = next((i for i, row in enumerate(rows) if _is_data(row)), len(rows))
+    first += len(rows) > first + 1 and _is_axis(rows[first][1:], rows[first + 1][1:])
+    body = [row for row in rows[first:] if not row[0].startswith("#")]
+    if len(body) < 2:
+        raise VoxelgramError(f"{path} does not hold rows of numbers.")
+    header = rows[first - 1] if first else []
+    header = [cell.lstrip("# ") for cell in header[header[:1] == ["#"] :]]
+    while header and not header[-1]:  # a delimiter may end each line
+        header.pop()
+    width = max(len(header) * (len(header) == len(body[0])), *map(_filled, body))
+    if uneven := [i + 1 for i, row in enumerate(body) if len(row) < width]:
+        raise VoxelgramError(
+            f"{path} has {width} cells a row, but not in row {listing(uneven, 3)}."
+        )
+    return header, np.array([row[:width] for row in body], object)
+
+
+def _filled(row: list[str]) -> int:
+    return len(row) - next(i for i, cell in enumerate(reversed(row)) if cell)
+
+
+def _number(cell: str) -> float | None:
+    try:
+        return np.nan if cell.casefold() in MISSING_WORDS else float(cell.replace(",", "."))
+    except ValueError:
+        return None
+
+
+def _numbers(cells: np.ndarray, path: Path) -> np.ndarray:
+    numbers = [_number(cell) for cell in cells.flat]
+    if None in numbers:
+        stray = cells.flat[numbers.index(None)]
+        raise VoxelgramError(f"{path} has {stray!r} among its numbers.")
+    return np.array(numbers).reshape(cells.shape)
+
+
+def _is_data(row: list[str]) -> bool:
+    numbers = [_number(cell) for cell in row if cell.casefold() not in MISSING_WORDS]
+    return not row[0].startswith("#") and 2 * numbers.count(None) <= len(numbers)
+
+
+def _is_axis(cells: Cells, beside: Cells) -> bool:
+    """Times rise evenly, and labels are distinct whole numbers beside fractions."""
+    values, others = (np.array([*map(_number, own)], float) for own in (cells, beside))
+    if len(values) < 3 or len(set(values)) < len(values):
+        return False
+    steps = np.diff(values)
+    is_even = np.allclose(steps, steps[0], rtol=1e-3) and steps[0] > 0
+    return bool(is_even or ((values % 1 == 0).all() and (others % 1 > 0).any()))
+
+
+def _is_label(column: Cells, beside: Cells) -> bool:
+    return _is_axis(column, beside) or all(_number(cell) is None for cell in column)
+
+
+def _names(cells: Cells) -> tuple[str, ...] | None:
+    """None for labels that only count, as 0, 1, 2 and V1, V2, V3 do."""
+    bare = [cell.removeprefix("V").removeprefix("X") for cell in cells]
+    counts = any(bare == [str(i + start) for i in range(len(bare))] for start in (0, 1))
+    return None if counts else tuple(cells)

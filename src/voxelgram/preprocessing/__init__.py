@@ -1,0 +1,1 @@
+"""From scanner space to template space, a subject at a time."""
