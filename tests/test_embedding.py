@@ -33,7 +33,6 @@ def test_distances(data):
     a, b = data[0][:9], data[0][9:]
     expected = cdist(a, b, "sqeuclidean")
     np.testing.assert_allclose(squared_distances(a + 1e8, b + 1e8), expected)
-    np.testing.assert_allclose(gram_distances(a @ b.T, (a * a).sum(1), (b * b).sum(1)), expected)
     with pytest.raises(VoxelgramError, match="square"):
         gram_distances(a @ b.T)
 

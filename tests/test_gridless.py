@@ -29,6 +29,7 @@ def athena(values):
 
 TEXTS = {
     "abide.1D": lambda v: "#" + "\t#".join(NAMES) + "\n" + lines(v, "\t"),
+    "counted.1D": lambda v: "#1\t#2\t#3\t#4\n" + lines(v, "\t"),
     "athena.1D": athena,
     "numpy.txt": lambda v: "# " + " ".join(NAMES) + "\n" + lines(v, " "),
     "afni.1D": lambda v: (
@@ -66,7 +67,7 @@ def test_region_series_as_tools_save_them_read_alike(tmp_path, name):
     cohort = ingest_texts(tmp_path, map(TEXTS[name], SERIES), name[name.index(".") :], tr=2)
     np.testing.assert_array_equal(as_given(cohort), SERIES)
     assert list(cohort["age"].values) == [7, 8]
-    assert cohort["region"].values[0] in ("2001", "Mean_2001", "a")
+    assert cohort["region"].values[0] in ("2001", "Mean_2001", "a", "1")
 
 
 def test_bare_numbers_are_read_only_when_their_time_axis_is_clear(tmp_path):

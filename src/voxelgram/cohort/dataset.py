@@ -26,18 +26,8 @@ CohortSource: TypeAlias = TableSource | xr.Dataset
 IMAGES = ("bold", "maps")
 SPACE = ("x", "y", "z")
 MOTION = "mean_fd"
-RESERVED = (
-    *IMAGES,
-    *SPACE,
-    "subject",
-    "participant",
-    "scan_session",
-    "time",
-    "tissue",
-    "tr",
-    "n_volumes",
-    "digest",
-)
+OF_A_SCAN = ("subject", "participant", "scan_session", "tr", "n_volumes", "digest")
+RESERVED = (*IMAGES, *SPACE, "time", "tissue", *OF_A_SCAN)
 
 
 def open_cohort(source: CohortSource, *, id_column: str | None = None) -> xr.Dataset:

@@ -91,7 +91,7 @@ def _header_and_cells(path: Path) -> tuple[list[str], np.ndarray]:
     if len(body) < 2:
         raise VoxelgramError(f"{path} does not hold rows of numbers.")
     header = rows[first - 1] if first else []
-    header = [cell.lstrip("# ") for cell in header[header[:1] == ["#"] :]]
+    header = header[header[:1] == ["#"] :]
     while header and not header[-1]:  # a delimiter may end each line
         header.pop()
     width = max(len(header) * (len(header) == len(body[0])), *map(_filled, body))
@@ -144,4 +144,4 @@ def _names(cells: Cells) -> tuple[str, ...] | None:
     """None for labels that only count, as 0, 1, 2 and V1, V2, V3 do."""
     bare = [cell.removeprefix("V").removeprefix("X") for cell in cells]
     counts = any(bare == [str(i + start) for i in range(len(bare))] for start in (0, 1))
-    return None if counts else tuple(cells)
+    return None if counts else tuple(cell.lstrip("# ") for cell in cells)

@@ -9,28 +9,19 @@ def squared_distances(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
     """Between each row of `rows` and each row of `columns`, by BLAS."""
     origin = columns[0] if len(columns) else 0.0  # keeps a large common mean out of the product
     a, b = rows - origin, columns - origin
-    return gram_distances(a @ b.T, np.einsum("ij,ij->i", a, a), np.einsum("ij,ij->i", b, b))
+    return _distances(a @ b.T, np.einsum("ij,ij->i", a, a), np.einsum("ij,ij->i", b, b))
 
 
-def gram_distances(
-    gram: np.ndarray, row_norms: np.ndarray | None = None, column_norms: np.ndarray | None = None
-) -> np.ndarray:
-    """Squared distances from inner products, all taken about one origin.
-
-    For a Gram between two sets of scans, give each scan's inner product with itself as well.
-    """
+def gram_distances(gram: np.ndarray) -> np.ndarray:
+    """Squared distances from inner products, all taken about one origin."""
     gram = np.asarray(gram, float)
-    if row_norms is None and column_norms is None and gram.shape == (len(gram),) * 2:
-        row_norms = column_norms = np.diag(gram)
-    if (
-        row_norms is None
-        or column_norms is None
-        or gram.shape != (len(row_norms), len(column_norms))
-    ):
-        raise VoxelgramError(
-            f"Expected a square Gram, or a squared norm for each row and column of {gram.shape}."
-        )
-    distances = gram * -2
+    if gram.shape != (len(gram),) * 2:
+        raise VoxelgramError(f"Expected a square Gram matrix, got the shape {gram.shape}.")
+    return _distances(gram, np.diag(gram), np.diag(gram))
+
+
+def _distances(gram: np.ndarray, row_norms: np.ndarray, column_norms: np.ndarray) -> np.ndarray:
+    distances = np.multiply(gram, -2, dtype=float)
     distances += row_norms[:, None]
     distances += column_norms
     return np.maximum(distances, 0, out=distances)

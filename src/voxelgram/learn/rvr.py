@@ -13,6 +13,7 @@ from sklearn.utils._param_validation import Interval, StrOptions
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from voxelgram.errors import VoxelgramError
+from voxelgram.learn.distances import squared_distances
 from voxelgram.learn.sparse_bayes import Floats, fit_sparse_bayes
 
 
@@ -124,11 +125,7 @@ class RVR(RegressorMixin, BaseEstimator):
     def _kernel(self, a: Floats, b: Floats) -> Floats:
         if self.kernel == "linear":
             return a @ b.T
-        # Distances from inner products lose their digits to a large common mean.
-        origin = b.mean(axis=0)
-        a, b = a - origin, b - origin
-        squared = (a * a).sum(axis=1)[:, None] + (b * b).sum(axis=1) - 2 * (a @ b.T)
-        return np.exp(-self.gamma_ * np.maximum(squared, 0.0))
+        return np.exp(-self.gamma_ * squared_distances(a, b))
 
     def __sklearn_tags__(self) -> Tags:
         tags = super().__sklearn_tags__()

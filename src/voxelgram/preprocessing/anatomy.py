@@ -33,16 +33,17 @@ class Anatomy:
     @classmethod
     def of(cls, t1: Volume, template: Template) -> "Anatomy":
         registration = register(t1, template)
-        points = registration.in_template(centres(t1.grid))
+        box = t1.box_around(registration.forward(template.brain.bright_points()))
+        points = registration.in_template(centres(t1.grid, box))
         inside = template.brain.at(points) > 0.5
         if inside.sum() * t1.voxel_ml < SMALLEST_BRAIN_ML:
             raise VoxelgramError("No brain was found in it. Check its voxel sizes and orientation.")
         priors = np.array([own.smoothed(PRIOR_FWHM).at(points[inside]) for own in template.priors])
-        corrected, shares = segment(t1.values, inside, priors)
-        filled = np.zeros((4, *inside.shape), np.float32)
-        filled[:, inside] = [corrected, *shares]
-        volumes = list(map(t1.holding, filled))
-        return cls(registration, t1.holding(inside), volumes[0], volumes[1:])
+        corrected, shares = segment(t1.values[box], inside, priors)
+        filled = np.zeros((5, *t1.values.shape), np.float32)
+        filled[:, *box][:, inside] = [np.ones_like(corrected), corrected, *shares]
+        brain, even, *tissues = map(t1.holding, filled)
+        return cls(registration, brain, even, tissues)
 
     def warped(self, volume: Volume, grid: Grid) -> Volume:
         points = self.registration.forward(centres(grid))
@@ -55,7 +56,7 @@ class Anatomy:
         """
         deep = binary_erosion(template.brain.values > 0.5, iterations=DEEP_VOXELS)
         points, found = centres(template.t1.grid)[deep], self.registration
-        rough = self.corrected.smoothed(AFFINE_FWHM).at(points, found.matrix)
+        rough = self.corrected.coarse().smoothed(AFFINE_FWHM).at(points, found.matrix)
         fine = self.warped(self.corrected, template.t1.grid).values[deep]
         pairs = (rough, template.t1.smoothed(AFFINE_FWHM)), (fine, template.t1)
         return sum(correlation(own, other.values[deep]) for own, other in pairs) / 2
@@ -66,7 +67,7 @@ class Anatomy:
         A voxel holds the integral over the part of the T1 that it stands for, so totals are kept.
         """
         mm, points = float(grid.voxel_mm[0]), centres(grid)
-        near = binary_dilation(self.warped(self.brain, grid).values > 0, iterations=2)
+        near = binary_dilation(self.brain.at(self.registration.forward(points)) > 0, iterations=2)
         parts = max(2, math.ceil(mm))
         offsets = ((np.arange(parts, dtype=np.float32) + 0.5) / parts - 0.5) * mm
         points, sums, least = points[near], np.zeros((3, near.sum()), np.float32), np.inf

@@ -23,6 +23,7 @@ def coregister(epi: Volume, tissues: Sequence[Volume]) -> tuple[np.ndarray, floa
     The match is the mean of the share of the EPI that the tissues explain, which is mostly the
     brain's outline, and of how much darker its white matter is, as a correlation.
     """
+    tissues = [own.coarse() for own in tissues]
     brain = tissues[0].holding(np.sum([own.values for own in tissues], axis=0))
     depth, even = brain.smoothed(AROUND_FWHM).values, epi.unshaded(SHADING_FWHM)
     around, voxel = brain.holding(depth > AROUND_LEVEL), float(epi.grid.voxel_mm.mean())

@@ -31,7 +31,7 @@ from voxelgram.preprocessing.warp import Warp
 DESCRIPTION = "dataset_description.json"
 RECORD, PICTURE = "_qc.json", "_qc.png"
 HEAD_MM = (100, 600)  # the longest side of any field of view that holds one
-BASE_BYTES, BYTES_PER_T1_VOXEL, BYTES_PER_MAP_VOXEL = 200 * 2**20, 70, 100
+BASE_BYTES, BYTES_PER_T1_VOXEL, BYTES_PER_MAP_VOXEL = 300 * 2**20, 50, 100
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,6 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from importlib.resources import files
 from pathlib import Path
 
 import jinja2
@@ -19,17 +18,13 @@ def write_page(out: Path, records: Sequence[Record]) -> pd.DataFrame:
     subjects: dict[str, list[Record]] = {}
     for record in records:
         subjects.setdefault(record.subject, []).append(record)
-    template = files(__package__).joinpath("qc.html.jinja").read_text(encoding="utf-8")
-    page = (
-        jinja2.Environment(autoescape=True)
-        .from_string(template)
-        .render(
-            subjects=subjects,
-            counts=Counter(record.status for record in records),
-            limits=LIMITS,
-            restless=RESTLESS_MM,
-            picture=PICTURE,
-        )
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    page = pages.get_template("qc.html.jinja").render(
+        subjects=subjects,
+        counts=Counter(record.status for record in records),
+        limits=LIMITS,
+        restless=RESTLESS_MM,
+        picture=PICTURE,
     )
     write_whole(out / "qc.html", page.encode())
     table = pd.DataFrame(

@@ -15,6 +15,7 @@ from voxelgram.errors import VoxelgramError
 from voxelgram.signal.space import Resampling
 
 IDENTITY = np.eye(4)
+COARSE_MM = 2.5
 
 
 @dataclass(frozen=True, eq=False)
@@ -47,9 +48,19 @@ class Volume:
     def smoothed(self, fwhm: float) -> "Volume":
         return self.holding(Resampling(self.grid, 1, fwhm).apply_whole(self.values))
 
+    def coarse(self) -> "Volume":
+        """Averaged over blocks of up to `COARSE_MM`, which is all that a registration sees."""
+        space = Resampling(self.grid, max(1, int(COARSE_MM / self.grid.voxel_mm.max())))
+        return Volume(np.ascontiguousarray(space.apply_whole(self.values)), space.grid.affine)
+
     def blurred_to(self, mm: float) -> "Volume":
         """Smooth enough to be sampled every `mm` without aliasing."""
         return self.smoothed(max(mm**2 - self.grid.voxel_mm.min() ** 2, 0) ** 0.5)
+
+    def box_around(self, points: np.ndarray) -> tuple[slice, ...]:
+        voxels = moved(np.linalg.inv(self.affine), points.reshape(-1, 3))
+        ends = np.clip([voxels.min(axis=0), voxels.max(axis=0) + 2], 0, self.values.shape)
+        return tuple(slice(*own) for own in ends.astype(int).T)
 
     def at(self, points: np.ndarray, matrix: np.ndarray = IDENTITY) -> np.ndarray:
         """Trilinear values at `matrix` times (..., 3) points; 0 outside the field of view."""
@@ -105,9 +116,9 @@ def correlation(a: np.ndarray, b: np.ndarray) -> float:
     return float(np.corrcoef(a, b)[0, 1]) if len(a) and np.ptp(a) and np.ptp(b) else 0.0
 
 
-def centres(grid: Grid) -> np.ndarray:
+def centres(grid: Grid, box: tuple[slice, ...] = ()) -> np.ndarray:
     """(x, y, z, 3): where each voxel is."""
-    indices = np.moveaxis(np.indices(grid.shape, np.float32), 0, -1)
+    indices = np.moveaxis(np.indices(grid.shape, np.float32), 0, -1)[box]
     return moved(grid.affine, indices)
 
 

@@ -95,7 +95,7 @@ def register(t1: Volume, template: Template) -> Registration:
 
 def affine_to(t1: Volume, template: Template) -> np.ndarray:
     """The best of several starts, each refined from a blurred head to a sharp one."""
-    even = t1.unshaded(SHADING_FWHM)
+    even = t1.coarse().unshaded(SHADING_FWHM)
     (coarse, blurred), (middle, soft), (fine, sharp) = (
         (target, even.smoothed(fwhm)) for fwhm, target in template.targets.items()
     )

@@ -99,9 +99,10 @@ def gram_blocks(
     job: _Job, statistics: np.ndarray, rows: slice, columns: slice, blocks: Sequence[Box]
 ) -> np.ndarray:
     key = f"{job.key}-{key_of(rows, columns, blocks)}"
-    return job.cache.resumable(key, lambda: [_sum_blocks(job, statistics, rows, columns, blocks)])[
-        0
-    ]
+    (sums,) = job.cache.resumable(
+        key, lambda: [_sum_blocks(job, statistics, rows, columns, blocks)]
+    )
+    return sums
 
 
 @one_blas_thread()

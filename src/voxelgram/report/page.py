@@ -3,7 +3,6 @@
 import base64
 import io
 import warnings
-from importlib.resources import files
 from threading import Lock
 
 import jinja2
@@ -43,20 +42,16 @@ def render(study: Findings) -> str:
         )
         for task in (study.tasks if len(study.sites) else [])
     }
-    template = files(__package__).joinpath("report.html.jinja").read_text(encoding="utf-8")
-    return (
-        jinja2.Environment(autoescape=True)
-        .from_string(template)
-        .render(
-            record=study.record,
-            finding=words.finding(study),
-            tables=words.readable(study),
-            sites=sites,
-            figures=drawn,
-            left_out=grouped(study.record["left_out"]),
-            misplaced=grouped(study.record["misplaced"]),
-            methods=words.methods(study),
-        )
+    pages = jinja2.Environment(loader=jinja2.PackageLoader(__package__, ""), autoescape=True)
+    return pages.get_template("report.html.jinja").render(
+        record=study.record,
+        finding=words.finding(study),
+        tables=words.readable(study),
+        sites=sites,
+        figures=drawn,
+        left_out=grouped(study.record["left_out"]),
+        misplaced=grouped(study.record["misplaced"]),
+        methods=words.methods(study),
     )
 
 

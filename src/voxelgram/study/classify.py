@@ -1,21 +1,18 @@
 """Predict a diagnosis by the methods of Sidhu et al. 2012."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any, Unpack
 
 import numpy as np
 
-from voxelgram.cluster import ClusterOptions
 from voxelgram.cohort.dataset import CohortSource
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.pca import check_components
-from voxelgram.signal.masking import MaskSource
 from voxelgram.study.classification import Classification
 from voxelgram.study.design import Design, conduct
 from voxelgram.study.labels import classification_tasks, require_enough
 from voxelgram.study.methods import IMAGING_METHODS, METHODS_FOR_MAPS, SVMOptions
-from voxelgram.study.options import Names, choose_rows, with_preset
+from voxelgram.study.options import StudyOptions, choose_rows, showing_options, with_preset
 from voxelgram.study.results import Study
 
 PRESETS = {
@@ -31,43 +28,19 @@ PRESETS = {
 }
 
 
+@showing_options
 def classify(
     cohort: CohortSource,
     *,
     target: str,
-    out: str | Path | None = None,
-    phenotypes: Names = None,
-    categorical: Names = None,
-    site: str | None = None,
-    where: str | None = None,
-    id_column: str | None = None,
     control: object | None = None,
     relabel: Mapping[Any, Any] | None = None,
-    folds: int | str | None = None,
-    fold_column: str | None = None,
-    groups: str | None = None,
-    holdout: CohortSource | None = None,
-    seed: int = 0,
-    repeats: int = 1,
-    permutations: int = 0,
-    confounds: Names = None,
-    combat: bool = False,
-    model: str | None = None,
-    methods: Names = None,
-    average: int | None = None,
-    mask: MaskSource = None,
-    smooth_fwhm: float | None = None,
-    tissues: Names = None,
-    normalize: str | None = None,
-    duration: float | None = None,
-    sample_period: float | None = None,
     components: float = 0.99,
     st_components: float | None = None,
     sigma: float | None = None,
     C: float | None = None,
     imaging_weight: float | None = None,
-    preset: str | None = None,
-    **where_to_run: Unpack[ClusterOptions],
+    **shared: Unpack[StudyOptions],
 ) -> Study:
     """Cross-validate each method on the scans, the phenotypes and both, against the majority class.
 
@@ -77,21 +50,23 @@ def classify(
     `out`, the study is saved there too.
     """
     chosen = with_preset(locals(), PRESETS)
-    svm = SVMOptions(chosen["C"], chosen["sigma"], imaging_weight, st_components, bool(preset))
+    svm = SVMOptions(
+        chosen["C"], chosen["sigma"], imaging_weight, st_components, bool(chosen["preset"])
+    )
     _check_numbers(svm, components)
-    design = Design.of(chosen, cohort, holdout)
+    design = Design.of(chosen, cohort, chosen["holdout"])
     sample = design.sample
     tasks = classification_tasks(sample.column(target), relabel or {}, control)
-    stratified = not (fold_column or groups or folds == "loo")
+    stratified = design.draws_folds and not chosen["groups"]
     require_enough(tasks[-1], design.folds(tasks[-1].codes), chosen["folds"] if stratified else 2)
     offered: Sequence[str] = ()
     if sample.origin:
         offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
-    rows = choose_rows(methods, chosen["methods"], offered, design.rivals, ["svm"])
+    rows = choose_rows(shared.get("methods"), chosen["methods"], offered, design.rivals, ["svm"])
     sizes = zip(tasks[-1].classes, np.bincount(tasks[-1].codes), strict=True)
     reading = "classes " + listing((f"{label} ({n})" for label, n in sizes), 20)
     evaluate = Classification(design, tasks, rows, svm).evaluate
-    return conduct(design, tasks[-1].codes, list(rows), reading, evaluate, where_to_run)
+    return conduct(design, tasks[-1].codes, list(rows), reading, evaluate, shared)
 
 
 def _check_numbers(svm: SVMOptions, components: float) -> None:

@@ -1,6 +1,6 @@
 """What classification and regression share: the inputs, the repeats, the checks and the results."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
@@ -82,6 +82,10 @@ class Design:
         return [role for role in ("phenotypes", "site") if role in self.columns]
 
     @property
+    def draws_folds(self) -> bool:
+        return _draws_folds(self.settings)
+
+    @property
     def saves_model(self) -> bool:
         return self.settings["out"] is not None and not self.settings["combat"]
 
@@ -102,10 +106,9 @@ class Design:
 
     def shuffles(self, target: np.ndarray, folds: Folds) -> np.ndarray:
         """(permutations, rows): the row whose target each row takes."""
-        stratified = not (self.settings["fold_column"] or self.settings["folds"] == "loo")
         people = self.sample.table["participant"].to_numpy()
         count, seed = self.settings["permutations"], self.settings["seed"]
-        return shuffles(target, folds, people, self.sites, stratified, count, seed)
+        return shuffles(target, folds, people, self.sites, self.draws_folds, count, seed)
 
     def saved_row(self, rows: Sequence[Row]) -> Row:
         """`--model`, else `auto`, else the first method; with the most inputs that it has."""
@@ -117,6 +120,11 @@ class Design:
         return min(rows, key=lambda r: (r.method != (wanted or "auto"), ranks[r.inputs]))
 
 
+def _draws_folds(settings: dict[str, Any]) -> bool:
+    """Whether the folds are stratified and random, as against fixed."""
+    return not (settings["fold_column"] or settings["folds"] == "loo")
+
+
 def _check(settings: dict[str, Any]) -> None:
     if settings["out"] is not None:
         require_free(settings["out"])
@@ -124,7 +132,7 @@ def _check(settings: dict[str, Any]) -> None:
         raise VoxelgramError(f"--permutations takes 0 to {MOST_PERMUTATIONS}.")
     if not 1 <= settings["repeats"] <= MOST_REPEATS:
         raise VoxelgramError(f"--repeats takes 1 to {MOST_REPEATS}, not {settings['repeats']}.")
-    if settings["repeats"] > 1 and (settings["fold_column"] or settings["folds"] == "loo"):
+    if settings["repeats"] > 1 and not _draws_folds(settings):
         raise VoxelgramError("--repeats draws new folds, and these folds are fixed.")
     if settings["combat"] and not settings["site"]:
         raise VoxelgramError("--combat needs --site.")
@@ -150,7 +158,7 @@ def conduct(
     rows: Sequence[Row],
     target_reading: str,
     evaluate: Evaluate,
-    where_to_run: ClusterOptions,
+    options: Mapping[str, Any],
 ) -> Study:
     """Call `evaluate(folds, pipeline, cluster, is_first)` for each repeat, and gather the study."""
     settings, sample = design.settings, design.sample
@@ -160,6 +168,7 @@ def conduct(
         readings[column.name] = column.describe(
             interpret(sample.column(column.name)[: sample.n_training])
         )
+    where_to_run = {k: v for k, v in options.items() if k in ClusterOptions.__annotations__}
     console = open_console(where_to_run.get("quiet", False))
     record = start_record(settings, sample, readings, console)
     design.tables  # noqa: B018 (refuses a bad column before any scan is read)

@@ -1,5 +1,6 @@
 """From a target column to the classes of each task."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass
 
@@ -11,19 +12,7 @@ from voxelgram.errors import VoxelgramError, listing
 from voxelgram.study.folds import Folds
 
 MOST_CLASSES = 20
-CONTROL_NAMES = (
-    "control",
-    "controls",
-    "healthy",
-    "hc",
-    "cn",
-    "nc",
-    "td",
-    "tdc",
-    "0",
-    "no",
-    "false",
-)
+CONTROL_NAMES = re.compile("controls?|healthy|hc|cn|nc|tdc?|0|no|false", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -57,15 +46,9 @@ def classification_tasks(
     if control is not None:
         control = _known(control, classes, "--control")
     if len(classes) == 2:
-        named = [control] if control else [c for c in classes if c.casefold() in CONTROL_NAMES]
-        return [
-            Task(
-                "two-class",
-                classes,
-                codes,
-                classes.index(str(named[0])) if len(named) == 1 else None,
-            )
-        ]
+        named = [control] if control else list(filter(CONTROL_NAMES.fullmatch, classes))
+        position = classes.index(str(named[0])) if len(named) == 1 else None
+        return [Task("two-class", classes, codes, position)]
     tasks = [Task("multi-class", classes, codes)]
     if control is not None:
         is_patient = (codes != classes.index(control)).astype(int)

@@ -1,13 +1,19 @@
 """The options that classification and regression share."""
 
 import re
-from collections.abc import Mapping, Sequence
-from typing import Any, TypeAlias
+from collections.abc import Callable, Mapping, Sequence
+from difflib import get_close_matches
+from inspect import Parameter, signature
+from pathlib import Path
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 import pandas as pd
 
+from voxelgram.cluster import ClusterOptions
+from voxelgram.cohort.dataset import CohortSource
 from voxelgram.errors import VoxelgramError, listing
+from voxelgram.signal.masking import MaskSource
 from voxelgram.study.tables import Row
 
 Names: TypeAlias = str | Sequence[str] | None
@@ -15,8 +21,50 @@ Names: TypeAlias = str | Sequence[str] | None
 AUTO = "auto"
 COUNTS = ("folds", "seed", "repeats", "permutations", "average", "bag_size", "max_bags")
 
-# What a preset may set, and so cannot be a default in a signature.
-DEFAULTS = {"folds": 10, "average": 1}
+DEFAULTS = {"folds": 10, "seed": 0, "repeats": 1, "permutations": 0, "combat": False, "average": 1}
+
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+class StudyOptions(ClusterOptions, total=False):
+    """Each is None unless `DEFAULTS` or a preset says otherwise."""
+
+    out: str | Path | None
+    phenotypes: Names
+    categorical: Names
+    site: str | None
+    where: str | None
+    id_column: str | None
+    folds: int | str | None
+    fold_column: str | None
+    groups: str | None
+    holdout: CohortSource | None
+    seed: int
+    repeats: int
+    permutations: int
+    confounds: Names
+    combat: bool
+    model: str | None
+    methods: Names
+    average: int | None
+    mask: MaskSource
+    smooth_fwhm: float | None
+    tissues: Names
+    normalize: str | None
+    duration: float | None
+    sample_period: float | None
+    preset: str | None
+
+
+def showing_options(study: F) -> F:
+    """Let help() and Jupyter's completion list each shared option, in place of `**shared`."""
+    *own, _ = signature(study).parameters.values()
+    shared = (
+        Parameter(name, Parameter.KEYWORD_ONLY, default=DEFAULTS.get(name), annotation=kind)
+        for name, kind in StudyOptions.__annotations__.items()
+    )
+    study.__dict__["__signature__"] = signature(study).replace(parameters=[*own, *shared])
+    return study
 
 
 def names(value: Names) -> list[str]:
@@ -26,16 +74,22 @@ def names(value: Names) -> list[str]:
 
 
 def with_preset(
-    given: Mapping[str, Any], presets: Mapping[str, Mapping[str, Any]]
+    arguments: Mapping[str, Any], presets: Mapping[str, Mapping[str, Any]]
 ) -> dict[str, Any]:
-    """Every setting: as given, else the preset's, else the default."""
+    """Every setting, from a study's arguments: as given, else the preset's, else the default."""
+    known: dict[str, Any] = dict.fromkeys(StudyOptions.__annotations__) | dict(arguments)
+    shared = known.pop("shared")
+    for name in shared.keys() - known.keys():
+        near = "".join(f" Did you mean {own}?" for own in get_close_matches(name, known, 1))
+        raise TypeError(f"This study has no option {name!r}.{near}")
+    given = known | shared
     if given["preset"] not in (None, *presets):
         raise VoxelgramError(f"--preset takes {listing(presets)} here, not {given['preset']!r}.")
     fallback = {**DEFAULTS, **presets.get(given["preset"], {})}
     settings = {
         name: fallback.get(name) if value is None else _plain(name, value)
         for name, value in given.items()
-        if name != "where_to_run"
+        if name not in ClusterOptions.__annotations__
     }
     for name in COUNTS:
         if (value := settings.get(name)) is not None and re.fullmatch(r"\d+(\.0)?", str(value)):

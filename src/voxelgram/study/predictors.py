@@ -1,7 +1,6 @@
 """Fitted classifiers and regressors, as a saved model holds them."""
 
 from dataclasses import dataclass
-from typing import Protocol
 
 import numpy as np
 from scipy.special import expit
@@ -15,17 +14,8 @@ from voxelgram.learn.regions import Selection
 from voxelgram.learn.svm import margins, vote, winners
 from voxelgram.reduce.linear import Space
 from voxelgram.reduce.survey import SERIES
+from voxelgram.study.subjects import Subjects
 from voxelgram.study.tables import Row
-
-
-class Subjects(Protocol):
-    """What a predictor may ask about the subjects that it predicts."""
-
-    def __len__(self) -> int: ...
-    def table(self, role: str) -> np.ndarray: ...
-    def responses(self, space: Space, weights: np.ndarray) -> np.ndarray: ...
-    def distances(self, space: Space) -> np.ndarray: ...
-    def regional_sums(self, positions: np.ndarray, labels: np.ndarray) -> np.ndarray: ...
 
 
 @dataclass(frozen=True)

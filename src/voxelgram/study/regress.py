@@ -1,19 +1,23 @@
 """Predict a clinical score by the methods of Wang et al. 2010."""
 
-from pathlib import Path
 from typing import Unpack
 
 import numpy as np
 from scipy.stats import rankdata
 
-from voxelgram.cluster import ClusterOptions
 from voxelgram.cohort.dataset import CohortSource, open_cohort
 from voxelgram.errors import VoxelgramError
-from voxelgram.signal.masking import MaskSource
 from voxelgram.study.design import Design, conduct
 from voxelgram.study.ensembles import GRAM_METHODS, LEARNERS
 from voxelgram.study.inputs import require_numbers
-from voxelgram.study.options import Names, choose_rows, names, with_preset
+from voxelgram.study.options import (
+    Names,
+    StudyOptions,
+    choose_rows,
+    names,
+    showing_options,
+    with_preset,
+)
 from voxelgram.study.regression import Regression
 from voxelgram.study.results import Study
 from voxelgram.study.visits import at_baseline
@@ -24,43 +28,19 @@ STRATA = 5
 FEWEST_TO_TRAIN_ON = 4
 
 
+@showing_options
 def regress(
     cohort: CohortSource,
     *,
     target: str,
-    out: str | Path | None = None,
-    phenotypes: Names = None,
-    categorical: Names = None,
-    site: str | None = None,
-    where: str | None = None,
-    id_column: str | None = None,
     visits: str | None = None,
     visit_time: str | None = None,
-    folds: int | str | None = None,
-    fold_column: str | None = None,
-    groups: str | None = None,
-    holdout: CohortSource | None = None,
-    seed: int = 0,
-    repeats: int = 1,
-    permutations: int = 0,
-    confounds: Names = None,
-    combat: bool = False,
-    model: str | None = None,
-    methods: Names = None,
-    average: int | None = None,
-    mask: MaskSource = None,
-    smooth_fwhm: float | None = None,
-    tissues: Names = None,
-    normalize: str | None = None,
-    duration: float | None = None,
-    sample_period: float | None = None,
     learners: Names = LEARNERS,
     rfe: bool = False,
     bag_size: int | None = None,
     max_bags: int | None = None,
     weighting: str = "equal",
-    preset: str | None = None,
-    **where_to_run: Unpack[ClusterOptions],
+    **shared: Unpack[StudyOptions],
 ) -> Study:
     """Cross-validate each method and learner on the scans, the phenotypes and both.
 
@@ -75,13 +55,16 @@ def regress(
         raise VoxelgramError("--learners takes rvr and svr, and --weighting equal or performance.")
     if visit_time and not visits:
         raise VoxelgramError("--visit-time goes with --visits.")
+    cohorts = [cohort, chosen["holdout"]]
     if visits:
-        cohort = at_baseline(open_cohort(cohort, id_column=id_column), target, visits, visit_time)
-        if holdout is not None:
-            holdout = at_baseline(
-                open_cohort(holdout, id_column=id_column), target, visits, visit_time
-            )
-    design = Design.of(chosen, cohort, holdout)
+        opened = (
+            own if own is None else open_cohort(own, id_column=chosen["id_column"])
+            for own in cohorts
+        )
+        cohorts = [
+            own if own is None else at_baseline(own, target, visits, visit_time) for own in opened
+        ]
+    design = Design.of(chosen, *cohorts)
     sample, n = design.sample, design.sample.n_training
     y = require_numbers(sample.column(target), " For classes, use classify.")
     if np.ptp(y[:n]) == 0:
@@ -94,12 +77,12 @@ def regress(
     if origin := sample.origin:
         are_images = origin.tissues and not origin.grid.parts
         offered = ["regions", *GRAM_METHODS] if are_images else list(GRAM_METHODS)
-        if "regions" in names(methods):
+        if "regions" in names(shared.get("methods")):
             origin.grid.require_voxels("The method regions")
-        if smooth_fwhm is None and are_images:
+        if chosen["smooth_fwhm"] is None and are_images:
             chosen["smooth_fwhm"] = SMOOTH_FWHM
-    rows = choose_rows(methods, chosen["methods"], offered, design.rivals, learners)
+    rows = choose_rows(shared.get("methods"), chosen["methods"], offered, design.rivals, learners)
     reading = f"numbers from {y.min():g} to {y.max():g}"
     return conduct(
-        design, strata, list(rows), reading, Regression(design, y, rows).evaluate, where_to_run
+        design, strata, list(rows), reading, Regression(design, y, rows).evaluate, shared
     )

@@ -129,9 +129,8 @@ def finish(
     toward_positive = 1 if known.tasks[0].control == 1 else -1  # as `decision` points
     for name, fit in drawn.items():
         assert fit.weights is not None and fit.decisions is not None
-        pattern = (fit.decisions - fit.decisions.mean(axis=1, keepdims=True)) / fit.decisions.shape[
-            1
-        ]
+        pattern = fit.decisions - fit.decisions.mean(axis=1, keepdims=True)
+        pattern /= pattern.shape[1]
         kinds = (
             {"weights": fit.weights, "pattern": pattern}
             if fit.gradients is None

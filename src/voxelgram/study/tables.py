@@ -29,9 +29,7 @@ class Outcome:
     merit: np.ndarray  # what the tests compare; more is better
     metrics: Metrics
     settings: Sequence[dict[str, Any]] = ()  # what each fold chose
-    null: np.ndarray = field(
-        default_factory=lambda: np.empty(0)
-    )  # the mean merit of each permutation
+    null: np.ndarray = field(default_factory=lambda: np.empty(0))  # each permutation's mean merit
 
     @property
     def keys(self) -> dict[str, str]:
