@@ -6,6 +6,7 @@ import time
 from pathlib import Path
 
 import ants
+import numpy as np
 
 REGISTRATIONS = {
     "default": {},
@@ -28,7 +29,10 @@ def main():
 
     mask = ants.copy_image_info(t1, mask)
     brain = timed("n4", ants.n4_bias_field_correction, t1, mask) * mask
-    found = timed("atropos", ants.atropos, brain, mask, i="kmeans[3]", m="[0.2,1x1x1]", c="[5,0]")
+    # Unless the brightest hundredth is clipped, vessels can take the white matter's class.
+    values = brain.numpy()
+    clipped = brain.new_image_like(np.minimum(values, np.percentile(values[mask.numpy() > 0], 99)))
+    found = timed("atropos", ants.atropos, clipped, mask, i="kmeans[3]", m="[0.2,1x1x1]", c="[5,0]")
     found["segmentation"].to_file(str(out / "atropos.nii.gz"))
     for name, options in REGISTRATIONS.items():
         found = timed(name, ants.registration, template, brain, "SyN", random_seed=1, **options)
