@@ -35,6 +35,9 @@ TEXTS = {
     "afni.1D": lambda v: (
         "# made by a tool\n# a b c d\n" + lines(v, "   ", [[""]] * 7).replace("\n", " \n")
     ),
+    "units.csv": lambda v: (
+        "Series of one child\na,b,c,d\n-,-,au,au\n" + lines(v, ",").replace("-", "\u2212")
+    ),
     "labels.csv": lambda v: ",".join(NAMES) + "\n" + lines(v, ","),
     "pandas.csv": lambda v: pd.DataFrame(v, columns=list("abcd")).to_csv(),
     "timed.tsv": lambda v: pd.DataFrame(v, np.arange(7) * 2.5, NAMES).to_csv(
@@ -92,6 +95,8 @@ def test_bare_numbers_are_read_only_when_their_time_axis_is_clear(tmp_path):
         (lambda text: text + "1\t2\tbad\t4\n", 2, "'bad' among its numbers"),
         (lambda text: text.replace(str(SERIES[1, 0, 2]), "bad"), 2, "'bad' among its numbers"),
         (lambda text: text.replace(str(SERIES[1, 0, 3]), "bad"), 2, "'bad' among its numbers"),
+        (lambda text: text.replace(str(SERIES[1, 0, 0]), "#DIV/0!"), 2, "'#DIV/0!' among"),
+        (lambda text: text.replace(str(SERIES[1, 2, 1]), "1,012"), 2, "'1,012' among"),
         (lambda text: "", 2, "does not hold rows of numbers"),
     ],
 )
@@ -224,6 +229,8 @@ def test_repeated_ids_are_one_subject_and_a_second_call_replaces_and_adds(tmp_pa
         ({"a": SERIES[0]}, {"tr": 2000}, "not plausible"),
         ({"a": SERIES[0], "b": SERIES[1].T}, {"tr": 2}, "b has 7 regions, where the others have 4"),
         ({"a": np.ones((7, 4))}, {"tr": 2}, "never changes"),
+        ({"a": np.where(SERIES[0] == SERIES[0, 2, 1], np.nan, SERIES[0])}, {"tr": 2}, "volume 3"),
+        ({"a": np.ones((3, 3, 3, 4)) * [1, np.nan, 2, 3]}, {"tr": 2, "affine": AFFINE}, "volume 2"),
         (xr.DataArray(SERIES, {"subject": ["a", "b"]}, ("subject", "time", "roi")), {}, "no TR"),
     ],
 )

@@ -1,5 +1,6 @@
 """Region time series in a text file, as ABIDE, ADHD-200, XCP-D, NumPy, pandas and R save them."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -8,12 +9,13 @@ from typing import TypeAlias
 import numpy as np
 
 from voxelgram.cohort.cells import read_rows
-from voxelgram.cohort.columns import MISSING_WORDS, plain_name
+from voxelgram.cohort.columns import MISSING_WORDS
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.images import Header, require_fetched, require_within_limits
 from voxelgram.errors import VoxelgramError, listing
 
-NOT_REGIONS = ("", "file", "subbrick", "time", "timepoint", "volume", "frame", "index")
+NOT_REGIONS = re.compile(r"|file|sub-brick|time.?(point|\(s\))?|volume|frame|index", re.IGNORECASE)
+COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # and not a spreadsheet's error
 TIME_AXES = ("rows", "columns")
 
 Cells: TypeAlias = Sequence[str] | np.ndarray
@@ -72,7 +74,7 @@ def _parse(path: Path) -> tuple[np.ndarray, tuple[str, ...] | None, tuple[str, .
     header = header if len(header) == width else []
     while skipped < width - 1 and (
         _is_label(cells[:, skipped], cells[:, -1])
-        or (header and plain_name(header[skipped]) in NOT_REGIONS)
+        or (header and NOT_REGIONS.fullmatch(header[skipped]))
     ):
         skipped += 1
     try:
@@ -87,10 +89,16 @@ def _header_and_cells(path: Path) -> tuple[list[str], np.ndarray]:
     rows = [row for row in ([cell.strip() for cell in row] for row in read_rows(path)) if any(row)]
     first = next((i for i, row in enumerate(rows) if _is_data(row)), len(rows))
     first += len(rows) > first + 1 and _is_axis(rows[first][1:], rows[first + 1][1:])
-    body = [row for row in rows[first:] if not row[0].startswith("#")]
+    body = [row for row in rows[first:] if not COMMENT.match(row[0])]
     if len(body) < 2:
         raise VoxelgramError(f"{path} does not hold rows of numbers.")
-    header = rows[first - 1] if first else []
+    # Below a title, and above any row of units; else the last comment.
+    fitting = (
+        r
+        for r in rows[:first]
+        if not COMMENT.match(r[0]) and _filled(r) >= _filled(body[0]) - 1 > 0
+    )
+    header = next(fitting, rows[first - 1] if first else [])
     header = header[header[:1] == ["#"] :]
     while header and not header[-1]:  # a delimiter may end each line
         header.pop()
@@ -107,14 +115,16 @@ def _filled(row: list[str]) -> int:
 
 
 def _number(cell: str) -> float | None:
+    plain = cell.replace(",", ".").replace("\u2212", "-")
     try:
-        return np.nan if cell.casefold() in MISSING_WORDS else float(cell.replace(",", "."))
+        return np.nan if cell.casefold() in MISSING_WORDS else float(plain)
     except ValueError:
         return None
 
 
 def _numbers(cells: np.ndarray, path: Path) -> np.ndarray:
-    numbers = [_number(cell) for cell in cells.flat]
+    has_points = any("." in cell for cell in cells.flat)  # and so no decimal commas
+    numbers = [None if has_points and "," in cell else _number(cell) for cell in cells.flat]
     if None in numbers:
         stray = cells.flat[numbers.index(None)]
         raise VoxelgramError(f"{path} has {stray!r} among its numbers.")
@@ -123,7 +133,7 @@ def _numbers(cells: np.ndarray, path: Path) -> np.ndarray:
 
 def _is_data(row: list[str]) -> bool:
     numbers = [_number(cell) for cell in row if cell.casefold() not in MISSING_WORDS]
-    return not row[0].startswith("#") and 2 * numbers.count(None) <= len(numbers)
+    return not COMMENT.match(row[0]) and 2 * numbers.count(None) <= len(numbers)
 
 
 def _is_axis(cells: Cells, beside: Cells) -> bool:

@@ -9,7 +9,7 @@ import numpy as np
 
 from voxelgram.cohort import shard
 from voxelgram.cohort.location import open_file, require_visible
-from voxelgram.errors import VoxelgramError
+from voxelgram.errors import VoxelgramError, listing
 from voxelgram.files import write_whole
 
 ALL = slice(None)
@@ -108,6 +108,8 @@ def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
         if np.isinf(values).any():
             raise VoxelgramError(f"Scan {name} holds infinite values. Replace them with NaN or 0.")
         has_nan = True
+    if has_nan and is_series:
+        _require_few_gaps(np.isnan(values), name)
     # An empty map may be true, as for a subject without a lesion; a still series cannot be.
     if is_series and not any(
         ((volume > values[..., 0]) | (volume < values[..., 0])).any()
@@ -115,3 +117,15 @@ def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
     ):
         raise VoxelgramError(f"Scan {name} is empty or never changes over time.")
     return has_nan
+
+
+def _require_few_gaps(missing: np.ndarray, name: str) -> None:
+    """One NaN takes a voxel's whole series out, which suits only the edge of a realigned image."""
+    gaps, whole = missing.any(axis=-1) & ~missing.all(axis=-1), ~missing.any(axis=-1)
+    is_list = missing.shape[1:3] == (1, 1)
+    if gaps.sum() > (0 if is_list else whole.sum() / 2):
+        volumes = np.flatnonzero(missing[gaps].any(axis=0)) + 1
+        raise VoxelgramError(
+            f"Scan {name} has missing values in volume {listing(volumes, 4)}. "
+            "Interpolate over them, since a series cannot have gaps."
+        )
