@@ -125,6 +125,26 @@ def test_cifti_dense_series_keep_their_values_tr_and_structures(tmp_path):
     assert "4 grayordinates" in vg.info(cohort)
 
 
+def test_cifti_parcels_and_single_maps_are_read_and_matrices_refused(tmp_path):
+    places = cifti2.BrainModelAxis.from_surface(np.arange(4), 9, "cortex_left")
+    parcels = cifti2.ParcelsAxis.from_brain_models([(n, places[[i]]) for i, n in enumerate(NAMES)])
+    files = {
+        "ptseries": (SERIES[0], (cifti2.SeriesAxis(0, 2, 7), parcels)),
+        "dscalar": (SERIES[0, :1], (cifti2.ScalarAxis(["thickness"]), places)),
+        "dconn": (SERIES[0, :4], (places, places)),
+    }
+    for kind, (values, axes) in files.items():
+        (tmp_path / kind).mkdir()
+        cifti2.Cifti2Image(values, axes).to_filename(tmp_path / kind / f"sub-1.{kind}.nii")
+    series = vg.ingest(tmp_path / "ptseries", out=tmp_path / "series", quiet=True)
+    np.testing.assert_array_equal(as_given(series), SERIES[:1])
+    assert list(series["region"].values) == NAMES and series["tr"].item() == 2
+    maps = vg.ingest(tmp_path / "dscalar", out=tmp_path / "maps", quiet=True)
+    np.testing.assert_array_equal(maps["maps"].values.ravel(), SERIES[0, 0])
+    with pytest.raises(vg.VoxelgramError, match="neither a time series nor a single map"):
+        vg.ingest(tmp_path / "dconn", out=tmp_path / "matrix")
+
+
 def test_a_full_size_cifti_series_is_within_the_limits(tmp_path):
     places = cifti2.BrainModelAxis.from_surface(np.arange(91282), 91282, "cortex_left")
     values = RANDOM.normal(size=(3, 5, 91282)).astype(np.float32)

@@ -143,15 +143,26 @@ def test_a_second_run_does_only_what_is_missing_and_gives_the_same_bytes(raw, do
 
 
 @slow
-def test_a_scan_that_goes_bad_loses_its_earlier_files(raw, done, tmp_path, capsys):
-    shutil.copytree(raw / "sub-00", tmp_path / "raw" / "sub-00")
+@pytest.mark.filterwarnings("ignore:No scan like")
+def test_earlier_results_outlive_raw_files_that_are_dropped_or_go_bad(raw, done, tmp_path, capsys):
+    for subject in GOOD[:2]:
+        shutil.copytree(raw / subject, tmp_path / "raw" / subject)
     shutil.copytree(done[0], tmp_path / "out")
-    t1 = t1_of(tmp_path / "raw", "sub-00")
+    t1, earlier = t1_of(tmp_path / "raw", "sub-00"), stamps(tmp_path / "out")
     t1.write_bytes(t1.read_bytes()[:5000])
+    for path in (t1_of(tmp_path / "raw", "sub-01"), series_of(tmp_path / "raw", "sub-01")):
+        path.unlink()
+        path.symlink_to("../../.git/annex/objects/dropped")
     sizes = ["--bold-mm=6", "--map-mm=4"]
     assert main(["preprocess", f"{tmp_path}/raw", f"--out={tmp_path}/out", *sizes]) == 1
     assert "cut short" in capsys.readouterr().err
-    assert not stamps(tmp_path / "out" / "sub-00") and stamps(tmp_path / "out" / "sub-01")
+    assert stamps(tmp_path / "out") == earlier
+    for kind in ("bold", "probseg"):
+        cohort = vg.ingest(
+            tmp_path / "out", out=tmp_path / kind, select={"suffix": kind}, quiet=True
+        )
+        assert list(cohort["subject"].values) == GOOD[1:]
+        assert "earlier run" in cohort.left_out["sub-00"]
     with pytest.raises(vg.VoxelgramError, match=r"was made with bold_mm 6\.0, map_mm 4\.0"):
         vg.preprocess(tmp_path / "raw", out=tmp_path / "out")
 

@@ -58,6 +58,9 @@ def _split(lines: Iterable[str], delimiter: str) -> Iterable[list[str]]:
 
 def _delimiter(lines: list[str]) -> str:
     """The one that splits most lines alike. Spaces are in all text, so they need twice as many."""
-    best = max(DELIMITERS, key=lambda mark: table_width(_split(lines, mark)))
-    by_spaces, by_best = (table_width(_split(lines, mark))[0] for mark in (" ", best))
-    return " " if by_spaces > 2 * by_best + 1 else best
+    widths = {
+        mark: table_width(_split([line for line in lines if mark in line], mark))
+        for mark in f"{DELIMITERS} "
+    }
+    best = max(DELIMITERS, key=widths.__getitem__)
+    return " " if widths[" "][0] > 2 * widths[best][0] + 1 else best

@@ -2,10 +2,11 @@
 
 import math
 import zlib
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
-from xml.parsers.expat import ExpatError
+from xml.etree import ElementTree
 
 import nibabel as nib
 import numpy as np
@@ -20,6 +21,7 @@ from voxelgram.files import write_whole
 
 MAX_AXIS, MAX_REGIONS, MAX_VOLUMES, MAX_BYTES = 2048, 2_000_000, 20_000, 32 * 2**30
 MOST_DEFLATED = 1032  # times smaller than its content that a gzip file can be
+CIFTI_EXTENSION = 32
 POINTERS = (b"/annex/objects/", b"version https://git-lfs", b"../", b".git/annex/")
 SECONDS_PER_UNIT = {"sec": 1.0, "unknown": 1.0, "msec": 1e-3, "usec": 1e-6}
 UNREADABLE: tuple[Any, ...] = (
@@ -28,12 +30,16 @@ UNREADABLE: tuple[Any, ...] = (
     ValueError,
     KeyError,
     MemoryError,  # an extension that claims to be huge
-    ExpatError,
+    ElementTree.ParseError,
     ImageFileError,
     HeaderDataError,
     zlib.error,
     isal_zlib.error,
 )
+
+
+class NotFetched(VoxelgramError):
+    """DataLad and Git LFS leave a broken link, or a pointer, in place of a file."""
 
 
 @dataclass(frozen=True)
@@ -77,30 +83,34 @@ class Header:
 def read_header(path: Path) -> Header:
     require_fetched(path)
     try:
-        image: Any = nib.load(path)
+        # CIFTI is read as the NIfTI-2 that holds it: nibabel's own parser takes half a second.
+        is_nifti2 = nib.Nifti2Image.path_maybe_image(path)[0]
+        image: Any = nib.Nifti2Image.from_filename(path) if is_nifti2 else nib.load(path)
+        extensions = image.header.extensions if is_nifti2 else []
+        cifti = [ElementTree.XML(own.content) for own in extensions if own.code == CIFTI_EXTENSION]
     except UNREADABLE as error:
         raise VoxelgramError(f"{path} is not a readable image ({error}).") from None
-    is_cifti = isinstance(image, nib.Cifti2Image)
-    if not (is_cifti or hasattr(image, "affine")) or image.get_data_dtype().kind not in "iuf":
+    if not hasattr(image, "affine") or image.get_data_dtype().kind not in "iuf":
         raise VoxelgramError(f"{path} does not hold real numbers on a voxel grid.")
-    grid, volumes, tr = (_surface_layout if is_cifti else _voxel_layout)(image, path)
+    grid, volumes, tr = (
+        _surface_layout(image, cifti[0], path) if cifti else _voxel_layout(image, path)
+    )
     proxy, data_path = image.dataobj, Path(image.file_map["image"].filename)
     require_within_limits(path, grid, volumes, proxy.dtype.itemsize)
     if not data_path.exists():
         raise VoxelgramError(f"{path} has no {data_path.name} beside it.")
     stored = proxy.dtype, int(proxy.offset), float(proxy.slope), float(proxy.inter)
-    header = Header(path, data_path, grid, volumes, *stored, tr, is_cifti)
+    header = Header(path, data_path, grid, volumes, *stored, tr, bool(cifti))
     if header.offset + header.size > data_path.stat().st_size * MOST_DEFLATED**header.is_gzipped:
         raise VoxelgramError(f"{path} is cut short: it cannot hold the shape {image.shape}.")
     return header
 
 
 def require_fetched(path: Path) -> None:
-    """DataLad and Git LFS leave a broken link, or a pointer, in place of a file."""
     if path.is_symlink() and not path.exists():
-        raise VoxelgramError(f"{path} is a broken link. In a DataLad set, run `datalad get`.")
+        raise NotFetched(f"{path} is a broken link. In a DataLad set, run `datalad get`.")
     if path.is_file() and path.stat().st_size < 1024 and path.read_bytes().startswith(POINTERS):
-        raise VoxelgramError(f"{path} is only a pointer. Run `datalad get` or `git lfs pull`.")
+        raise NotFetched(f"{path} is only a pointer. Run `datalad get` or `git lfs pull`.")
 
 
 def require_within_limits(name: object, grid: Grid, volumes: int, itemsize: int) -> None:
@@ -124,21 +134,23 @@ def _voxel_layout(image: Any, path: Path) -> tuple[Grid, int, float | None]:
     return grid, volumes, _header_tr(image) if volumes > 1 else None
 
 
-def _surface_layout(image: Any, path: Path) -> tuple[Grid, int, float | None]:
-    """Of CIFTI: dense or parcellated, and a series or one map."""
-    first, places = (image.header.get_index_map(axis) for axis in (0, len(image.shape) - 1))
-    parts = [(own.name, 1) for own in places.parcels] or [
-        (own.brain_structure.removeprefix("CIFTI_STRUCTURE_"), own.index_count)
-        for own in places.brain_models
-    ]
-    is_series, grid = first.series_unit == "SECOND", Grid.of_parts(parts)
-    if image.shape[1:] != grid.shape[:1] or not (is_series or image.shape[0] == 1):
-        raise VoxelgramError(f"{path} is CIFTI, but neither a time series nor a single map.")
-    return (
-        grid,
-        image.shape[0],
-        first.series_step * 10.0**first.series_exponent if is_series else None,
-    )
+def _surface_layout(
+    image: Any, cifti: ElementTree.Element, path: Path
+) -> tuple[Grid, int, float | None]:
+    """Dense or parcellated, and a series or one map."""
+    first, places = (f"Matrix/MatrixIndicesMap[@AppliesToMatrixDimension='{i}']" for i in (0, 1))
+    with suppress(KeyError, ValueError):
+        volumes, size = map(int, image.shape[4:])
+        parts = [(own.attrib["Name"], 1) for own in cifti.findall(f"{places}/Parcel")] or [
+            (own["BrainStructure"].removeprefix("CIFTI_STRUCTURE_"), int(own["IndexCount"]))
+            for own in (model.attrib for model in cifti.findall(f"{places}/BrainModel"))
+        ]
+        clock, tr = cifti.find(f"{first}[@SeriesUnit='SECOND']"), None
+        if clock is not None:
+            tr = float(clock.attrib["SeriesStep"]) * 10 ** float(clock.attrib["SeriesExponent"])
+        if size == sum(count for _, count in parts) and (tr is not None or volumes == 1):
+            return Grid.of_parts(parts), volumes, tr
+    raise VoxelgramError(f"{path} is CIFTI, but neither a time series nor a single map.")
 
 
 def _header_tr(image: Any) -> float | None:

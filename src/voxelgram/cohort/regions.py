@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TypeAlias
@@ -18,15 +19,16 @@ NOT_REGIONS = re.compile(r"|file|sub-brick|time.?(point|\(s\))?|volume|frame|ind
 COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # and not a spreadsheet's error
 TIME_AXES = ("rows", "columns")
 
-Cells: TypeAlias = Sequence[str] | np.ndarray
+Cells: TypeAlias = Sequence[str]
+Names: TypeAlias = tuple[str, ...] | None
 
 
 @dataclass(frozen=True)
 class TextHeader(Header):
-    names: tuple[tuple[str, ...] | None, ...] = ()  # of the rows and of the columns, if it has any
+    names: tuple[Names, ...] = ()  # of the rows and of the columns, if it has any
 
     def read(self) -> np.ndarray:
-        values = _parse(self.path)[0]
+        values = _numbers(_parse(self.path)[0], self.path)
         return (values.T if self.time_first else values)[:, None, None]
 
     def turned(self) -> "TextHeader":
@@ -38,11 +40,12 @@ class TextHeader(Header):
 def read_text_header(path: Path) -> TextHeader:
     """With a volume in each row, until `time_is_in_rows` says otherwise."""
     require_fetched(path)
-    values, rows, columns = _parse(path)
-    require_within_limits(path, Grid.of_regions(max(values.shape)), min(values.shape), 8)
-    grid = Grid.of_regions(columns or values.shape[1])
+    cells, rows, columns = _parse(path)
+    shape = len(cells), len(cells[0])
+    require_within_limits(path, Grid.of_regions(max(shape)), min(shape), 8)
+    grid = Grid.of_regions(columns or shape[1])
     return TextHeader(
-        path, path, grid, len(values), values.dtype, time_first=True, names=(rows, columns)
+        path, path, grid, shape[0], np.dtype(float), time_first=True, names=(rows, columns)
     )
 
 
@@ -65,40 +68,39 @@ def time_is_in_rows(headers: Sequence[TextHeader], given: str | None, held: Grid
     )
 
 
-def _parse(path: Path) -> tuple[np.ndarray, tuple[str, ...] | None, tuple[str, ...] | None]:
-    """The numbers, and the names of their rows and columns."""
-    header, cells = _header_and_cells(path)
-    width, skipped = cells.shape[1], 0
-    if len(header) == width - 1 and _is_label(cells[:, 0], cells[:, -1]):  # as R writes row names
+def _parse(path: Path) -> tuple[list[list[str]], Names, Names]:
+    """The rows of cells that should be numbers, and the names of those rows and columns."""
+    header, body = _header_and_body(path)
+    width, skipped = len(body[0]), 0
+
+    def column(index: int) -> list[str]:
+        return [row[index].strip() for row in body]
+
+    if len(header) == width - 1 and _is_label(column(0), column(-1)):  # as R writes row names
         header = ["", *header]
     header = header if len(header) == width else []
     while skipped < width - 1 and (
-        _is_label(cells[:, skipped], cells[:, -1])
+        _is_label(column(skipped), column(-1))
         or (header and NOT_REGIONS.fullmatch(header[skipped]))
     ):
         skipped += 1
-    try:
-        values = cells[:, skipped:].astype(float)
-    except ValueError:
-        values = _numbers(cells[:, skipped:], path)
-    rows = _names(cells[:, 0]) if skipped == 1 and _number(cells[0, 0]) is None else None
-    return values, rows, _names(header[skipped:])
+    rows = _names(column(0)) if skipped == 1 and _number(body[0][0]) is None else None
+    return [row[skipped:] for row in body], rows, _names(header[skipped:])
 
 
-def _header_and_cells(path: Path) -> tuple[list[str], np.ndarray]:
-    rows = [row for row in ([cell.strip() for cell in row] for row in read_rows(path)) if any(row)]
+def _header_and_body(path: Path) -> tuple[list[str], list[list[str]]]:
+    rows = [row for row in read_rows(path) if any(map(str.strip, row))]
     first = next((i for i, row in enumerate(rows) if _is_data(row)), len(rows))
     first += len(rows) > first + 1 and _is_axis(rows[first][1:], rows[first + 1][1:])
+    above = [[cell.strip() for cell in row] for row in rows[:first]]
     body = [row for row in rows[first:] if not COMMENT.match(row[0])]
     if len(body) < 2:
         raise VoxelgramError(f"{path} does not hold rows of numbers.")
     # Below a title, and above any row of units; else the last comment.
     fitting = (
-        r
-        for r in rows[:first]
-        if not COMMENT.match(r[0]) and _filled(r) >= _filled(body[0]) - 1 > 0
+        r for r in above if not COMMENT.match(r[0]) and _filled(r) >= _filled(body[0]) - 1 > 0
     )
-    header = next(fitting, rows[first - 1] if first else [])
+    header = next(fitting, above[-1] if above else [])
     header = header[header[:1] == ["#"] :]
     while header and not header[-1]:  # a delimiter may end each line
         header.pop()
@@ -107,32 +109,37 @@ def _header_and_cells(path: Path) -> tuple[list[str], np.ndarray]:
         raise VoxelgramError(
             f"{path} has {width} cells a row, but not in row {listing(uneven, 3)}."
         )
-    return header, np.array([row[:width] for row in body], object)
+    return header, [row[:width] for row in body]
 
 
 def _filled(row: list[str]) -> int:
-    return len(row) - next(i for i, cell in enumerate(reversed(row)) if cell)
+    return len(row) - next(i for i, cell in enumerate(reversed(row)) if cell.strip())
+
+
+def _is_missing(cell: str) -> bool:
+    return cell.strip().casefold() in MISSING_WORDS
 
 
 def _number(cell: str) -> float | None:
-    plain = cell.replace(",", ".").replace("\u2212", "-")
     try:
-        return np.nan if cell.casefold() in MISSING_WORDS else float(plain)
+        return np.nan if _is_missing(cell) else float(cell.replace(",", ".").replace("\u2212", "-"))
     except ValueError:
         return None
 
 
-def _numbers(cells: np.ndarray, path: Path) -> np.ndarray:
-    has_points = any("." in cell for cell in cells.flat)  # and so no decimal commas
-    numbers = [None if has_points and "," in cell else _number(cell) for cell in cells.flat]
+def _numbers(rows: list[list[str]], path: Path) -> np.ndarray:
+    with suppress(ValueError):
+        return np.array(rows, float)
+    cells = [cell for row in rows for cell in row]
+    has_points = any("." in cell for cell in cells)  # and so no decimal commas
+    numbers = [None if has_points and "," in cell else _number(cell) for cell in cells]
     if None in numbers:
-        stray = cells.flat[numbers.index(None)]
-        raise VoxelgramError(f"{path} has {stray!r} among its numbers.")
-    return np.array(numbers).reshape(cells.shape)
+        raise VoxelgramError(f"{path} has {cells[numbers.index(None)]!r} among its numbers.")
+    return np.array(numbers).reshape(len(rows), -1)
 
 
 def _is_data(row: list[str]) -> bool:
-    numbers = [_number(cell) for cell in row if cell.casefold() not in MISSING_WORDS]
+    numbers = [_number(cell) for cell in row if not _is_missing(cell)]
     return not COMMENT.match(row[0]) and 2 * numbers.count(None) <= len(numbers)
 
 
@@ -150,7 +157,7 @@ def _is_label(column: Cells, beside: Cells) -> bool:
     return _is_axis(column, beside) or all(_number(cell) is None for cell in column)
 
 
-def _names(cells: Cells) -> tuple[str, ...] | None:
+def _names(cells: Cells) -> Names:
     """None for labels that only count, as 0, 1, 2 and V1, V2, V3 do."""
     bare = [cell.removeprefix("V").removeprefix("X") for cell in cells]
     counts = any(bare == [str(i + start) for i in range(len(bare))] for start in (0, 1))

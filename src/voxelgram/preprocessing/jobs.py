@@ -3,7 +3,7 @@
 import json
 import math
 from collections.abc import Callable, Iterable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -30,6 +30,7 @@ from voxelgram.preprocessing.warp import Warp
 
 DESCRIPTION = "dataset_description.json"
 RECORD, PICTURE = "_qc.json", "_qc.png"
+OUTDATED = "it is from an earlier run, and the last one failed"
 HEAD_MM = (100, 600)  # the longest side of any field of view that holds one
 BASE_BYTES, BYTES_PER_T1_VOXEL, BYTES_PER_MAP_VOXEL = 300 * 2**20, 50, 100
 
@@ -84,17 +85,32 @@ def preprocess_series(job: Job, template: Template, t1: Record | None) -> Record
     return _recorded(job, partial(_series_files, job, template, t1), size, "raise --bold-mm")
 
 
-def give_up(scan: Scan, error: str, about_to_write: Iterable[str] = ()) -> Record:
-    """Delete the scan's files, so that ingest cannot take those of an earlier run."""
-    earlier = Record.load(scan.figure(RECORD))
-    for name in earlier.files if earlier else []:
-        if name.startswith(f"{scan.subject}/") and ".." not in name:
-            (scan.out / name).unlink(missing_ok=True)
-    record = Record(
-        scan.subject, scan.name, "", error=error, files=dict.fromkeys(about_to_write, 0)
-    )
+def give_up(scan: Scan, error: str) -> Record:
+    """Files of an earlier run may be of another scan, or the only good copy: they are flagged."""
+    earlier = _earlier_files(scan)
+    names = {path.relative_to(scan.out).as_posix(): 0 for path in earlier}
+    record = Record(scan.subject, scan.name, "", error=error, files=names)
     record.save(scan.figure(RECORD))
+    for sidecar in (path for path in earlier if path.suffix == ".json"):
+        with suppress(ValueError):  # ingest refuses a damaged one
+            fields = json.loads(sidecar.read_bytes()) | {FLAGS: [OUTDATED]}
+            write_whole(sidecar, json.dumps(fields, indent=2).encode())
     return record
+
+
+def _make_way(scan: Scan, names: Iterable[str]) -> None:
+    """So that an interrupted run never leaves old files among new ones."""
+    for path in reversed(_earlier_files(scan)):
+        path.unlink()
+    error, files = "The run was interrupted.", dict.fromkeys(names, 0)
+    Record(scan.subject, scan.name, "", error=error, files=files).save(scan.figure(RECORD))
+
+
+def _earlier_files(scan: Scan) -> list[Path]:
+    record = Record.load(scan.figure(RECORD))
+    names = record.files if record else []
+    own = (scan.out / n for n in names if n.startswith(f"{scan.subject}/") and ".." not in n)
+    return list(filter(Path.is_file, own))
 
 
 @one_blas_thread()
@@ -109,7 +125,7 @@ def _recorded(job: Job, work: Callable[[Record], Files], size: int, mend: str) -
             }
         except Exception as error:  # whatever one scan does, the others finish
             return give_up(scan, str(error) if isinstance(error, VoxelgramError) else repr(error))
-        give_up(scan, "The run was interrupted.", files)
+        _make_way(scan, files)
         (scan.out / scan.folder).mkdir(parents=True, exist_ok=True)
         for name, content in files.items():
             if isinstance(content, bytes):

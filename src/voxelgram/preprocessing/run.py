@@ -16,7 +16,7 @@ import pandas as pd
 from voxelgram.cache import key_of
 from voxelgram.cluster import Cluster, ClusterOptions, connect
 from voxelgram.cohort.find import entities, stem
-from voxelgram.cohort.images import read_header
+from voxelgram.cohort.images import NotFetched, read_header
 from voxelgram.cohort.location import local
 from voxelgram.cohort.sidecars import Sidecars
 from voxelgram.errors import VoxelgramError, listing
@@ -132,6 +132,8 @@ def _jobs(
     found: dict[Scan, Job | Record] = {}
     sidecars = Sidecars()
     for scan, t1 in scans.items():
+        record = Record.load(scan.figure(RECORD))
+        done = record if record and record.is_complete(scan.out) else None
         try:
             header, tr = read_header(scan.path), None
             require_head(header)
@@ -140,13 +142,13 @@ def _jobs(
                     raise VoxelgramError(f"{scan.path} has one volume; expected a series.")
                 tr = sidecars.repetition_time(scan.path, header.tr, given_tr)
         except VoxelgramError as error:
-            found[scan] = give_up(scan, str(error))
+            is_dropped = isinstance(error, NotFetched)  # as DataLad's users do, to make room
+            found[scan] = done if done and is_dropped else give_up(scan, str(error))
             continue
         stat, before = header.data_path.stat(), found[t1].key if t1 and scan != t1 else None
         key = key_of(stat.st_size, stat.st_mtime_ns, tr, before)
-        record = Record.load(scan.figure(RECORD))
-        if record and record.key == key and record.is_complete(scan.out):
-            found[scan] = record
+        if done and done.key == key:
+            found[scan] = done
         else:
             found[scan] = Job(scan, t1, key, header, tr, settings, cluster.resources)
     return found
