@@ -1,4 +1,5 @@
 import json
+import shlex
 from collections import Counter
 
 import numpy as np
@@ -62,11 +63,12 @@ def test_a_test_folds_labels_change_none_of_its_predictions(cohort):
     assert not same.all()
 
 
+@pytest.mark.filterwarnings("ignore:.*Check its unit")
 def test_other_test_subjects_change_no_prediction(cohort):
     """So no scaling, mask, component or width can have been fitted on them."""
     options = {**QUICK, "phenotypes": "age,sex,iq", "components": 4}
     training, holdout = cohort.isel(subject=slice(36)), cohort.isel(subject=slice(36, None))
-    extreme = holdout.assign(age=holdout["age"] * [1, 1, 1, *[1e3] * 9])
+    extreme = holdout.assign(age=holdout["age"] * [*[1] * 7, *[1e3] * 5])
     together, alone = (
         vg.classify(training, holdout=own, **options).predictions.set_index([*KEYS, "subject"])
         for own in (extreme, holdout.isel(subject=[0, 1, 2]))
@@ -264,7 +266,8 @@ def test_paired_tests_allow_for_overlapping_training_sets(table):
         ({"where": "Site = 2"}, "--where"),
         ({"where": "Site != '2'"}, "without quotes"),
         ({"where": "`diagnosis` != 'ILL'"}, "compare it with 'ill'"),
-        ({"where": "aged not in [2, 3]"}, "holds text"),
+        ({"where": "aged not in [2, 3]"}, r"but also 89\+"),
+        ({"where": "diagnosis != 2"}, "holds text"),
         ({"where": "score != -999"}, "read as missing"),
         ({"folds": 2.5}, "whole number"),
         ({"where": "Site"}, "true or false"),
@@ -348,3 +351,38 @@ def test_adhd200_phenotypes_give_the_papers_accuracy(real_data, preset):
     two, three = study.summary.query("method == 'phenotypes'")["accuracy"]
     assert 0.72 < two < 0.76
     assert 0.65 < three < 0.69
+
+
+def test_the_filter_that_a_stray_in_the_holdout_suggests_works(table):
+    table["hand use"] = [*np.linspace(-1, 1, 50), *np.zeros(9), "L"]
+    options = {**QUICK, "holdout": table[50:], "phenotypes": "hand use"}
+    with pytest.raises(vg.VoxelgramError, match="also 'L'") as error:
+        vg.classify(table[:50], **options)
+    (where,) = shlex.split(str(error.value).partition("--where")[2].removesuffix("."))
+    study = vg.classify(table[:50], where=where, **options)
+    assert study.record["left_out"] == {"p59": "does not pass --where"}
+    assert study.record["columns"]["diagnosis"] == (
+        "classes ill (25), well (25); in the holdout ill (4), well (5)"
+    )
+
+
+def test_new_subjects_in_another_unit_or_coding_are_refused(table, tmp_path):
+    table = table.assign(age=7 + np.arange(60) % 15, sex=np.arange(60) // 3 % 2)
+    training, new, options = table[:45], table[45:], {**QUICK, "phenotypes": "age,sex"}
+    vg.classify(training, out=tmp_path, **options)
+    for changed, message in (
+        (new.assign(age=new["age"] * 12), "84 to 252, but had 7 to 21"),
+        (new.assign(sex=new["sex"] + 1), "1 to 2, but had 0 to 1"),
+    ):
+        with pytest.raises(vg.VoxelgramError, match=message):
+            vg.predict(tmp_path, changed, quiet=True)
+        with pytest.raises(vg.VoxelgramError, match=message):
+            vg.classify(training, holdout=changed, **options)
+    with pytest.warns(UserWarning, match="Check its unit"):
+        assert len(vg.predict(tmp_path, new.assign(age=new["age"] + 10), quiet=True)) == 15
+
+
+def test_a_model_that_always_names_one_class_says_so(table):
+    rare = table.assign(diagnosis=np.where(np.arange(60) < 6, "ill", "well"))
+    pages = [vg.classify(own, phenotypes="score", **QUICK)._repr_html_() for own in (rare, table)]
+    assert ["predicts well for everyone" in page for page in pages] == [True, False]

@@ -1,3 +1,4 @@
+import json
 import subprocess
 import sys
 
@@ -67,3 +68,13 @@ def test_a_simulated_store_equals_the_ingested_files(tmp_path, cohort):
     np.testing.assert_array_equal(direct["iq"], cohort["iq"])
     with pytest.raises(vg.VoxelgramError, match="not empty"):
         vg.simulate_fmri(tmp_path, **options)
+
+
+def test_lists_and_filters_that_are_given_twice_add_up(tmp_path):
+    table = {"id": range(40), "dx": [0, 1] * 20, "a": range(40), "b": [1, 2, 3, 4] * 10}
+    pd.DataFrame(table).to_csv(tmp_path / "table.csv", index=False)
+    twice = ["--phenotypes=a", "--phenotypes=b", "--where=a < 8 or a > 15", "--where=a < 36"]
+    study = ["classify", f"{tmp_path}/table.csv", "--target=dx", f"--out={tmp_path}/out"]
+    assert main([*study, *twice, "--folds=2"]) == 0
+    record = json.loads((tmp_path / "out/study.json").read_text())
+    assert list(record["columns"]) == ["dx", "a", "b"] and len(record["left_out"]) == 12

@@ -286,7 +286,7 @@ def test_a_star_does_not_turn_tissues_into_visits(tmp_path):
     assert cohort["maps"].shape == (2, 4, 5, 3, 2)
 
 
-def test_a_corrected_table_needs_no_scans(tmp_path, voxels_read):
+def test_a_corrected_table_needs_no_scans(tmp_path, voxels_read, capsys):
     for name in ("sub-01", "sub-02"):
         save(tmp_path / f"scans/{name}.nii", VALUES)
     ingest(tmp_path, table=pd.DataFrame({"id": [1, 2], "age": [9, 99], "sex": ["F", "M"]}))
@@ -294,5 +294,68 @@ def test_a_corrected_table_needs_no_scans(tmp_path, voxels_read):
     cohort = vg.ingest(table=pd.DataFrame({"id": ["sub-02"], "Age": [11]}), out=tmp_path / "store")
     assert list(cohort["Age"].values) == [9, 11] and list(cohort["sex"].values) == ["F", "M"]
     assert not voxels_read
+    said = capsys.readouterr().err
+    assert "kept as they were: sub-01" in said and "Age (1)" in said and "sex" not in said
+    with pytest.raises(vg.VoxelgramError, match="need SCANS too"):
+        vg.ingest(table=pd.DataFrame({"id": [1]}), tr=3, out=tmp_path / "store")
     with pytest.raises(vg.VoxelgramError, match="No scan matches"):
         vg.ingest(table=pd.DataFrame({"id": [7], "age": [1]}), out=tmp_path / "store")
+
+
+@pytest.mark.parametrize(
+    ("name", "pattern"), [("{}_rest", "{subject}*.nii"), ("swra{}", "*{subject}.nii")]
+)
+def test_a_star_never_takes_part_of_an_id(tmp_path, name, pattern):
+    ids = [str(i) for i in range(1, 13)]
+    for own in ids:
+        (tmp_path / f"{name.format(own)}.nii").touch()
+    found = {scan.subject: scan.first.stem for scan in find_scans(tmp_path / pattern, ids, {})}
+    assert found == {own: name.format(own) for own in ids}
+
+
+def test_a_name_with_two_numbers_that_are_ids_is_refused(tmp_path):
+    for name in ("P1_day12.nii", "P2_day3.nii"):
+        (tmp_path / name).touch()
+    with pytest.raises(vg.VoxelgramError, match="P1_day12, the ID could be 12 or 1"):
+        find_scans(tmp_path, [str(i) for i in range(20)], {})
+
+
+def test_a_pattern_may_name_the_img_of_a_pair(tmp_path):
+    nib.Nifti1Pair(VALUES[..., 0], AFFINE).to_filename(tmp_path / "a.img")
+    cohort = vg.ingest(tmp_path / "{subject}.img", out=tmp_path / "store", quiet=True)
+    np.testing.assert_array_equal(cohort["maps"][0, ..., 0], VALUES[..., 0])
+
+
+@pytest.mark.parametrize("ending", ["bold.json", "desc-confounds_timeseries.tsv"])
+def test_unfetched_files_beside_a_scan_are_not_passed_over(tmp_path, ending):
+    scan = save(tmp_path / "scans/sub-a_task-rest_bold.nii", VALUES)
+    scan.with_name(f"sub-a_task-rest_{ending}").symlink_to("../.git/annex/objects/x")
+    with pytest.raises(vg.VoxelgramError, match=f"{ending} is a broken link"):
+        ingest(tmp_path)
+
+
+def test_a_flag_takes_out_only_the_file_that_has_it(tmp_path):
+    for i, name in enumerate(("scans/sub-1", "scans/sub-2", "later/sub-1", "later/sub-3")):
+        save(tmp_path / f"{name}.nii", VALUES + i)
+    ingest(tmp_path)
+    for folder, kept in (("later", ["sub-1", "sub-2", "sub-3"]), ("scans", ["sub-2", "sub-3"])):
+        (tmp_path / folder / "sub-1.json").write_text('{"QualityFlags": ["it is bad"]}')
+        cohort = vg.ingest(tmp_path / folder, out=tmp_path / "store", quiet=True)
+        assert list(cohort["subject"].values) == kept
+        assert ("sub-1" in cohort.left_out) != ("sub-1" in kept)
+
+
+def test_a_map_may_be_empty_but_not_otherwise_constant(tmp_path):
+    for name, values in (("a", VALUES[..., 0]), ("b", 0 * VALUES[..., 0])):
+        save(tmp_path / f"scans/{name}.nii", values)
+    assert ingest(tmp_path).sizes["subject"] == 2
+    save(tmp_path / "scans/c.nii", 0 * VALUES[..., 0], scaling=(1, 0.5))
+    with pytest.raises(vg.VoxelgramError, match="c has a map with one value everywhere"):
+        ingest(tmp_path)
+
+
+def test_resampling_does_not_hide_a_gap(tmp_path):
+    like = save(tmp_path / "like.nii", VALUES, affine=AFFINE @ np.diag([2, 2, 2, 1]))
+    save(tmp_path / "scans/a.nii", VALUES * np.array([1, 1, np.nan, 1, 1, 1]))
+    with pytest.raises(vg.VoxelgramError, match="missing values in volume 3"):
+        ingest(tmp_path, resample=like)

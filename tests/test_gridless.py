@@ -43,6 +43,9 @@ TEXTS = {
     "timed.tsv": lambda v: pd.DataFrame(v, np.arange(7) * 2.5, NAMES).to_csv(
         sep="\t", index_label="Time"
     ),
+    "tidy.csv": lambda v: (
+        pd.DataFrame(v, columns=NAMES).assign(subject=7, t=np.arange(7) ** 2).to_csv(index=False)
+    ),
     "r.txt": lambda v: '"a" "b" "c" "d"\n' + lines(v, " ", [[f'"{i + 1}"'] for i in range(7)]),
     "excel.csv": lambda v: (
         "\ufeffa;b;c;d\r\n" + lines(v, ";").replace(".", ",").replace("\n", "\r\n") + ";;;\r\n"
@@ -84,6 +87,13 @@ def test_bare_numbers_are_read_only_when_their_time_axis_is_clear(tmp_path):
         np.testing.assert_array_equal(
             as_given(ingest_texts(folder, texts, tr=2))[:, :5], SERIES[:, :5]
         )
+
+
+@pytest.mark.parametrize(("named", "message"), [(True, "has 11 regions"), (False, "--time-axis")])
+def test_a_file_that_lacks_a_region_does_not_turn_the_cohort(tmp_path, named, message):
+    frames = [pd.DataFrame(RANDOM.normal(size=(9, n))).add_prefix("Mean_") for n in (12, 11)]
+    with pytest.raises(vg.VoxelgramError, match=message):
+        ingest_texts(tmp_path, [own.to_csv(index=False, header=named) for own in frames], tr=2)
 
 
 @pytest.mark.parametrize(
@@ -237,6 +247,25 @@ def test_repeated_ids_are_one_subject_and_a_second_call_replaces_and_adds(tmp_pa
     np.testing.assert_array_equal(as_given(second), SERIES[[0, 1, 1, 0]])
     copy = vg.from_arrays(second, out=tmp_path / "copy", quiet=True)
     assert list(copy["participant"].values) == ["a", "a", "b", "c"]
+    third = vg.from_arrays({"a": SERIES[1]}, tr=2, out=tmp_path, quiet=True)
+    np.testing.assert_array_equal(as_given(third), SERIES[[1, 1, 0]])
+
+
+def test_every_other_volume_has_twice_the_tr(cohort, tmp_path):
+    one = cohort["bold"].isel(subject=[0])
+    for i, own in enumerate((one, vg.signal.resample(one, sample_period=0.5))):
+        thinned = own.isel(time=slice(None, None, 2))
+        again = vg.from_arrays(thinned, out=tmp_path / str(i), quiet=True)
+        assert again["tr"].item() == 2 * own["tr"].item()
+    with pytest.raises(vg.VoxelgramError, match="gaps along time"):
+        vg.from_arrays(one.isel(time=[0, 1, 5]), out=tmp_path / "scrubbed")
+
+
+def test_coordinates_in_mm_do_not_move_the_affine(tmp_path):
+    places = {dim: [10, 12, 14] for dim in "xyz"}
+    maps = xr.DataArray(RANDOM.random((1, 3, 3, 3)), {"subject": ["a"], **places})
+    cohort = vg.from_arrays(maps, affine=AFFINE, out=tmp_path, quiet=True)
+    np.testing.assert_array_equal(cohort.affine, AFFINE)
 
 
 @pytest.mark.parametrize(

@@ -168,6 +168,20 @@ def test_earlier_results_outlive_raw_files_that_are_dropped_or_go_bad(raw, done,
 
 
 @slow
+@pytest.mark.filterwarnings("ignore:No scan like")
+def test_a_given_tr_holds_and_a_renamed_scan_is_not_a_second_one(raw, done, tmp_path):
+    shutil.copytree(raw / "sub-00", tmp_path / "raw" / "sub-00")
+    out = shutil.copytree(done[0], tmp_path / "out")
+    series = series_of(tmp_path / "raw", "sub-00")
+    series.rename(series.with_name("sub-00_task-rest_run-1_bold.nii.gz"))
+    for tr in (1.25, None):
+        table = vg.preprocess(tmp_path / "raw", out=out, tr=tr, **COARSE)
+    assert list(table["status"]) == ["flagged"] * 2 + ["ok"] * 12  # the failed ones are gone too
+    cohort = vg.ingest(out, out=tmp_path / "store", quiet=True)
+    assert list(cohort["tr"].values) == [1.25] + [2] * 5
+
+
+@slow
 def test_another_template_may_have_a_scalp_and_a_place_of_its_own(raw, tmp_path):
     own = Head(40, size=0.8)
     other = own.save_t1(tmp_path / "tpl-Child_T1w.nii.gz")

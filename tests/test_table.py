@@ -28,6 +28,8 @@ def opened(tmp_path, text, **options):
         CLEAN.replace(",", "   "),
         CLEAN.replace("\n00", '\n"7",00').replace(",", " ").replace("participant_id", '"ID"'),
         CLEAN.replace("-999", "N/A"),
+        "Study X,exported,\n" + CLEAN,
+        "# exported, by id, today\n# " + CLEAN,
         "Phenotypes, as of May\n\n" + CLEAN.replace("\n", "\n,,\n"),
         CLEAN.replace("-999", "n/a"),
         CLEAN.replace("-999", "Pending"),
@@ -72,10 +74,27 @@ def test_ambiguous_tables_name_the_cause(tmp_path, text, message):
         opened(tmp_path, text)
 
 
-def test_row_names_are_the_ids_where_no_column_is(tmp_path):
+def test_row_names_are_the_ids_unless_they_may_be_row_numbers(tmp_path):
     frame = pd.DataFrame({"age": [22, 21]}, index=[21, 22])
-    for table in (opened(tmp_path, frame.to_csv()), vg.open_cohort(frame)):
-        assert table["age"].sel(subject="21") == 22
+    for table, options in (
+        (frame, {"id_column": "row names"}),
+        (frame.set_axis(["021", "022"]), {}),
+        (frame.set_axis(["sub-21", "sub-22"]), {}),
+        (pd.DataFrame({"MRI_ID": ["sub-21", "sub-22"], "age": [22, 21]}, index=[22, 21]), {}),
+    ):
+        for own in (opened(tmp_path, table.to_csv(), **options), vg.open_cohort(table, **options)):
+            assert [name[-2:] for name in own["subject"].values] == ["21", "22"]
+            assert list(own["age"].values) == [22, 21]
+    with pytest.raises(vg.VoxelgramError, match="--id-column: 'row names', 'age'"):
+        vg.open_cohort(frame)
+
+
+def test_the_unread_sheets_of_a_workbook_are_named(tmp_path):
+    with pd.ExcelWriter(tmp_path / "sites.xlsx") as book:
+        for site in ("KKI", "NYU"):
+            pd.DataFrame({"id": [site], "age": [9]}).to_excel(book, sheet_name=site, index=False)
+    with pytest.warns(UserWarning, match="and not NYU"):
+        assert list(vg.open_cohort(tmp_path / "sites.xlsx")["subject"].values) == ["KKI"]
 
 
 def test_a_comma_that_may_group_thousands_is_not_guessed(tmp_path):

@@ -296,5 +296,6 @@ def test_outlying_and_copied_scans_are_named(tmp_path):
         plain.save(tmp_path / f"scans/sub-{i:02d}.nii", scan)
     table = pd.DataFrame({"id": [f"{i:02d}" for i in range(20)], "diagnosis": np.arange(20) % 2})
     cohort = vg.ingest(tmp_path / "scans", table=table, out=tmp_path / "store", quiet=True)
-    checks = vg.classify(cohort, **QUICK).record["checks"]
-    assert checks == {"outliers": ["03"], "copies": [["07", "11"]]}
+    study = vg.classify(cohort, **QUICK)
+    assert study.record["checks"] == {"outliers": ["03"], "copies": [["07", "11"]]}
+    assert "nearly identical (07 and 11)" in study._repr_html_()

@@ -69,6 +69,18 @@ class _Pairs(argparse.Action):
         setattr(namespace, self.dest, getattr(namespace, self.dest, {}) | new)
 
 
+class _Joined(argparse.Action):
+    """An option that is given again adds to itself. `const` joins the two."""
+
+    def __call__(self, parser: Any, namespace: Any, values: Any, option: str | None = None) -> None:
+        earlier = getattr(namespace, self.dest, None)
+        setattr(namespace, self.dest, self.const.format(earlier, values) if earlier else values)
+
+
+LIST: dict[str, Any] = {"action": _Joined, "const": "{},{}", "metavar": "A,B"}
+ALL_OF: dict[str, Any] = {"action": _Joined, "const": "({}) and ({})", "metavar": "EXPR"}
+
+
 def fold_count(text: str) -> int | str:
     return "loo" if text.lower() == "loo" else int(text)
 
@@ -137,7 +149,7 @@ def _parser() -> argparse.ArgumentParser:
     regress = _command(commands, "regress", "predict a clinical score")
     _add_study_options(regress)
     add = regress.add_argument_group("regression").add_argument
-    add("--learners", metavar="A,B", help="default: rvr,svr")
+    add("--learners", **LIST, help="default: rvr,svr")
     add("--rfe", action="store_true", help="thin the regions by recursive feature elimination")
     add("--bag-size", type=int, metavar="K", help="scans that a bag leaves out; default: a tenth")
     add("--max-bags", type=int, metavar="N", help="default: enough to leave every scan out once")
@@ -196,10 +208,10 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     add("--out", required=True, metavar="DIR", help="the folder for the results")
 
     add = parser.add_argument_group("table").add_argument
-    add("--phenotypes", metavar="A,B", help="columns to predict from, alone and with the scans")
-    add("--categorical", metavar="A,B", help="phenotypes whose numbers are codes")
+    add("--phenotypes", **LIST, help="columns to predict from, alone and with the scans")
+    add("--categorical", **LIST, help="phenotypes whose numbers are codes")
     add("--site", metavar="COL", help="the scanning site: a phenotype, and a row of its own")
-    add("--where", metavar="EXPR", help='the rows to use, such as "Site != 2"')
+    add("--where", **ALL_OF, help='the rows to use, such as "Site != 2"')
     add("--id-column", metavar="COL", help="the subject IDs of a table alone")
 
     add = parser.add_argument_group("evaluation").add_argument
@@ -213,13 +225,13 @@ def _add_study_options(parser: argparse.ArgumentParser) -> None:
     add("--model", metavar="METHOD", help="the method to save; default: auto")
 
     add = parser.add_argument_group("features").add_argument
-    add("--methods", metavar="A,B", help="default: all")
-    add("--confounds", metavar="A,B", help="columns to regress out of the scans, in each fold")
+    add("--methods", **LIST, help="default: all")
+    add("--confounds", **LIST, help="columns to regress out of the scans, in each fold")
     add("--combat", action="store_true", help="harmonise the sites by ComBat, in each fold")
     add("--average", type=int, metavar="K", help="average K x K x K voxels; default: 1")
     add("--mask", metavar="FILE", help="the voxels to use; default: found without the labels")
     add("--smooth-fwhm", type=float, metavar="MM", help="default: 8 to regress on maps, else 0")
-    add("--tissues", metavar="A,B", help="the maps to use; default: all")
+    add("--tissues", **LIST, help="the maps to use; default: all")
     add("--normalize", metavar="HOW", help="of series: zn2 (the default), zscore, psc or none")
     add("--duration", type=float, metavar="SECONDS", help="default: the shortest scan's")
     add("--sample-period", type=float, metavar="SECONDS", help="default: the one TR, else 0.5")

@@ -70,7 +70,8 @@ def _column(column: xr.DataArray) -> str:
     if values.dtype.kind == "f" and values.nunique() > 8:
         parts.append(f"numbers from {values.min():g} to {values.max():g}")
     elif len(values):
-        parts.append(listing(f"{value} ({n})" for value, n in values.value_counts().items()))
+        labels = values.map("{:g}".format) if values.dtype.kind == "f" else values
+        parts.append(listing(f"{value} ({n})" for value, n in labels.value_counts().items()))
     if missing := column.size - len(values):
         parts.append(f"{missing} missing")
     return f"  {column.name}: {'; '.join(parts)}"

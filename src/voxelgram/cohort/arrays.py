@@ -1,5 +1,6 @@
 """Write a store from NumPy arrays or an xarray object."""
 
+import re
 import uuid
 from collections import Counter
 from collections.abc import Mapping, Sequence
@@ -13,9 +14,10 @@ import xarray as xr
 
 from voxelgram.cluster import open_console
 from voxelgram.cohort.columns import CLASHING, as_label
-from voxelgram.cohort.dataset import IMAGES, MOTION, SPACE, array_grid, open_cohort
+from voxelgram.cohort.dataset import IMAGES, MOTION, SPACE, array_grid, even_step, open_cohort
 from voxelgram.cohort.find import ONE_MAP
 from voxelgram.cohort.grid import Grid
+from voxelgram.cohort.ids import loose_id
 from voxelgram.cohort.images import require_within_limits
 from voxelgram.cohort.location import local
 from voxelgram.cohort.manifest import Entry, Manifest
@@ -23,7 +25,7 @@ from voxelgram.cohort.scan import RawScan
 from voxelgram.cohort.sidecars import plausible_tr
 from voxelgram.cohort.sources import Problems
 from voxelgram.cohort.table import Table, TableSource, read_table
-from voxelgram.cohort.writer import Incoming, add_scans, existing_manifest, with_rows
+from voxelgram.cohort.writer import Incoming, add_scans, existing_manifest, forget, with_rows
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.files import locked
 
@@ -89,7 +91,20 @@ def from_arrays(
         rows, console = manifest.merged(rows), open_console(quiet)
         unmatched = with_rows([item.entry for item in incoming], rows, console)
         add_scans(manifest, incoming, rows, unmatched, console)
+        forget(manifest, _replaced(manifest, incoming, names))
     return open_cohort(out)
+
+
+def _replaced(manifest: Manifest, incoming: Sequence[Incoming], given: Sequence[str]) -> list[str]:
+    """The earlier arrays of IDs that now have another number of scans."""
+    tokens, ids = {item.entry.source[0][1] for item in incoming}, set(map(loose_id, given))
+    return [
+        name
+        for name, entry in manifest.entries.items()
+        if entry.source[0][0] == "array"
+        and entry.source[0][1] not in tokens
+        and loose_id(re.sub(r"_run-\d+$", "", name)) in ids
+    ]
 
 
 def _images_of(cohort: xr.Dataset) -> xr.DataArray:
@@ -139,6 +154,9 @@ def _labelled(
                     "(x, y, z, tissue) with a name for each in tissues=."
                 )
             scan = xr.DataArray(scan, dims=dims)
+        if own is None and "time" in scan.coords and "tr" in scan.coords:  # it may be strided
+            units = {"volumes": scan["tr"].item(), "s": 1}.get(scan["time"].attrs.get("units", ""))
+            own = units and units * even_step(scan["time"])
         facts = {"tr": own, "tissue": list(tissues) if tissues and "tissue" in scan.dims else None}
         given = {name: value for name, value in facts.items() if value is not None}
         found.append(scan.assign_coords(given | {"subject": subject}))

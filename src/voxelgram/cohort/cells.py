@@ -2,6 +2,7 @@
 
 import csv
 import io
+import warnings
 from collections import Counter
 from collections.abc import Iterable
 from pathlib import Path
@@ -9,7 +10,7 @@ from zipfile import BadZipFile, ZipFile
 
 import pandas as pd
 
-from voxelgram.errors import VoxelgramError
+from voxelgram.errors import VoxelgramError, listing
 
 MAX_TABLE_BYTES = 200 * 2**20
 DELIMITERS = "\t;,|"
@@ -23,18 +24,30 @@ def read_rows(path: Path) -> list[list[str]]:
         if path.suffix.lower() == ".xlsx":
             with ZipFile(path) as packed:
                 _require_size(path, sum(part.file_size for part in packed.infolist()))
-            sheet = pd.read_excel(path, header=None, dtype=str, na_filter=False, engine="openpyxl")
-            return text_rows(sheet)
+            return _first_sheet(path)
         text = path.read_text(encoding="utf-8-sig")
         head = text.split("\n", 50)[:50]
         rows = list(_split(io.StringIO(text), _delimiter(head)))
     except (UnicodeDecodeError, csv.Error, BadZipFile) as error:
-        raise VoxelgramError(f"{path} is not a UTF-8 CSV or TSV file, or xlsx: {error}.") from None
+        raise VoxelgramError(
+            f'{path} is not a UTF-8 CSV or TSV file, or xlsx ({error}). Save it as "CSV UTF-8".'
+        ) from None
     # R's write.table starts each line with quoted text, and gives its row names no header.
     if all(line.startswith('"') for line in head if line) and len(rows) > 1:
         is_short = all(len(row) == len(rows[0]) + 1 for row in rows[1:] if row)
         rows[0] = [""] * (is_short and len(rows[0]) > 1) + rows[0]
     return rows
+
+
+def _first_sheet(path: Path) -> list[list[str]]:
+    with pd.ExcelFile(path, engine="openpyxl") as book:
+        if others := book.sheet_names[1:]:
+            warnings.warn(
+                f"Only the first sheet of {path.name} is read, and not {listing(others)}. "
+                "To stack them, save each as a file and give them all to --table.",
+                stacklevel=2,
+            )
+        return text_rows(pd.read_excel(book, header=None, dtype=str, na_filter=False))
 
 
 def text_rows(frame: pd.DataFrame) -> list[list[str]]:

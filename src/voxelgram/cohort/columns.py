@@ -14,6 +14,7 @@ MISSING_WORDS = frozenset(
 )
 CLASHING = "_column"  # ends a column whose name the Dataset uses itself, such as y or time
 MISSING_NUMBERS = (-999, -9999)
+LOOKS_NUMERIC = re.compile(r"[-+<>=~]*\s?[\d.,' ]*\d\s?(%|\+|[a-z]{1,6})?", re.IGNORECASE)
 
 
 def plain_name(name: str) -> str:
@@ -54,6 +55,14 @@ def interpret(cells: pd.Series) -> pd.Series:
     # `ADHD` and `adhd` are one label, spelt the commonest way.
     spelling = text.groupby(folded).transform(lambda same: same.mode().iloc[0])
     return spelling.astype(object).where(present)
+
+
+def strays_among_numbers(column: pd.Series) -> list[str]:
+    """Such as `89+` or `L`, in a text column that mostly looks like numbers."""
+    present = column.dropna().astype(str) if column.dtype.kind == "O" else pd.Series([], dtype=str)
+    if 2 * sum(bool(LOOKS_NUMERIC.fullmatch(cell)) for cell in present) < len(present):
+        return []
+    return list(present[as_numbers(present).isna()].unique())
 
 
 def as_label(value: object) -> str:

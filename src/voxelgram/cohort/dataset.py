@@ -91,11 +91,23 @@ def array_grid(scans: xr.DataArray) -> Grid:
     affine = np.array(scans.attrs.get("affine", np.eye(4)), dtype=float)
     if affine.shape != (4, 4):
         raise VoxelgramError(f"An affine is a 4 x 4 matrix, and this has the shape {affine.shape}.")
-    for axis, dim in enumerate(SPACE):  # the array may have been cropped or strided
-        index = scans.get_index(dim)
-        affine[:, 3] += affine[:, axis] * index[0]
-        affine[:, axis] *= index[1] - index[0] if len(index) > 1 else 1
+    for axis, dim in enumerate(SPACE):
+        if scans[dim].attrs.get("units") == "voxels":  # it may have been cropped or strided since
+            affine[:, 3] += affine[:, axis] * scans[dim].values[0]
+            affine[:, axis] *= even_step(scans[dim])
     return Grid(tuple(scans.sizes[dim] for dim in SPACE), affine)
+
+
+def voxel_coordinates(grid: Grid) -> dict[str, tuple]:
+    sizes = zip(SPACE, grid.shape, strict=True)
+    return {dim: (dim, np.arange(size), {"units": "voxels"}) for dim, size in sizes}
+
+
+def even_step(coordinate: xr.DataArray) -> float:
+    steps = np.diff(coordinate) if coordinate.size > 1 else np.ones(1)
+    if not np.allclose(steps, steps[0]):
+        raise VoxelgramError(f"The scans have gaps along {coordinate.name}. Keep even steps.")
+    return float(steps[0])
 
 
 def visit_table(cohort: xr.Dataset) -> pd.DataFrame:
@@ -183,7 +195,7 @@ def _from_store(manifest: Manifest) -> xr.Dataset:
         cohort[MOTION] = ("subject", motion, {"units": "mm"})
     cohort.coords["digest"] = ("subject", np.array([scan.digest for scan in scans], dtype=object))
     values = _lazy_values(scans)
-    cohort.coords.update(dict(zip(SPACE, map(np.arange, manifest.grid.shape), strict=True)))
+    cohort.coords.update(voxel_coordinates(manifest.grid))
     if manifest.grid.parts:
         cohort = cohort.rename({"region": "region" + CLASHING} if "region" in cohort else {})
         cohort.coords["region"] = ("x", np.array(manifest.grid.names, dtype=object))

@@ -18,6 +18,7 @@ ONE_MAP = "map"  # the tissue name of scans that have just one file
 KINDS = ("task", "space", "res", "den", "seg", "atlas", "desc", "acq", "ce", "echo", "rec", "part")
 REPEATS = ("dir", "run")
 NOT_SERIES = ("participants", "sessions", "scans", "events", "README", "LICENSE")
+NOT_WITHIN_A_WORD = r"(?!(?<=\d)\d|(?<=[A-Z])[A-Z]|(?<=[a-z])[a-z])"
 FIELDS = ("{subject}", "{session}", "{tissue}")
 
 
@@ -176,14 +177,26 @@ def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
     )
     known = set(map(loose_id, table_ids))
     readings = [[name[a : len(name) - b] for name in names] for a in (0, start) for b in (0, end)]
-    readings.append([max(re.findall(r"\d+", name), key=len, default=name) for name in names])
-    return max(readings, key=lambda ids: sum(loose_id(name) in known for name in ids))
+    numbers = [sorted(re.findall(r"\d+", name), key=len, reverse=True) or [name] for name in names]
+    longest = [own[0] for own in numbers]
+    best = max([*readings, longest], key=lambda ids: sum(loose_id(name) in known for name in ids))
+    for name, own in zip(names, numbers, strict=True) if best is longest else ():
+        if others := known.intersection(map(loose_id, own)) - {loose_id(own[0])}:
+            raise VoxelgramError(
+                f"In {name}, the ID could be {own[0]} or {listing(sorted(others))}. "
+                "Give a pattern with {subject}."
+            )
+    return best
 
 
 def _by_pattern(pattern: str, subject_repeat: str) -> list[_File]:
     wildcards, expression = "", ""
-    for part in re.split(r"(\{\w+\}|\*)", pattern):
-        if part == "*":
+    pattern = re.sub(r"\.img(?=(\.gz)?$)", ".hdr", pattern)  # a pair is found by its header
+    parts = re.split(r"(\{\w+\}|\*)", pattern)
+    for i, part in enumerate(parts):
+        if not part and "*" in parts[i - 1 : i + 2]:  # or 12 would be subject 1, and its run 2
+            expression += NOT_WITHIN_A_WORD
+        elif part == "*":
             wildcards, expression = wildcards + "*", expression + r"([^/\\]*)"
         elif part in FIELDS:
             name = part[1:-1]
@@ -196,10 +209,10 @@ def _by_pattern(pattern: str, subject_repeat: str) -> list[_File]:
     files, fields = [], re.compile(expression)
     for path in _scans_among(map(Path, glob.glob(wildcards))):  # noqa: PTH207 (the pattern is absolute)
         if found := fields.fullmatch(str(path)):
-            named, parts = found.groupdict(), entities(path)
+            named = found.groupdict()
             starred = set(range(1, fields.groups + 1)) - set(fields.groupindex.values())
             run = "".join(f"_{found[i].strip('_')}" for i in sorted(starred) if found[i])
-            session = named.get("session", parts.get("ses"))
+            session = named.get("session", entities(path).get("ses"))
             files.append(_File(path, named["subject"], session, run, named.get("tissue", ONE_MAP)))
     return files
 

@@ -72,11 +72,14 @@ def ingest(
     keep_flagged
         Also take the scans that `preprocess` flagged.
     """
+    console = open_console(where_to_run.get("quiet", False))
     if scans is None:
-        return _apply_table(local(out), table, id_column)
+        if any((tr, tr_column, select, resample, time_axis, keep_flagged)):
+            raise VoxelgramError("--tr, --tr-column and the other options of scans need SCANS too.")
+        return _apply_table(local(out), table, id_column, console)
     if not isinstance(scans, str | Path):
         raise VoxelgramError("ingest takes a folder or a pattern. For arrays, use vg.from_arrays.")
-    out, console, sidecars = local(out), open_console(where_to_run.get("quiet", False)), Sidecars()
+    out, sidecars = local(out), Sidecars()
     existing_manifest(out)  # refuses a folder that holds something else, before anything is made
     rows = None if table is None else read_table(table, id_column)
     ids = [] if rows is None else rows.cells.index
@@ -102,10 +105,11 @@ def ingest(
         sources, expected = _sources(found, trs, held, resample, time_axis, sidecars)
         _say_what_changes(sources, console)
         manifest = held or Manifest(str(out), expected.grid, expected.tissues)
-        manifest.flagged = {
-            k: v for k, v in manifest.flagged.items() if k not in names.values()
-        } | flagged
-        manifest.entries = {name: entry for name, entry in earlier.items() if name not in flagged}
+        # A flag takes out a stored scan only if it is of that very file.
+        own = {name_of.get(str(path)) for path in names}
+        manifest.entries = {k: e for k, e in earlier.items() if k not in flagged or k not in own}
+        manifest.flagged = {k: v for k, v in manifest.flagged.items() if k not in names.values()}
+        manifest.flagged |= {k: why for k, why in flagged.items() if k not in manifest.entries}
         incoming = []
         for scan, source, old, own_tr in zip(found, sources, stored, trs, strict=True):
             entry = Entry((old or scan).subject, scan.session, source.signature(), given_tr=own_tr)
@@ -118,15 +122,21 @@ def ingest(
     return cohort
 
 
-def _apply_table(out: Path, table: TableSource | None, id_column: str | None) -> xr.Dataset:
+def _apply_table(
+    out: Path, table: TableSource | None, id_column: str | None, console: Console
+) -> xr.Dataset:
     if table is None or not existing_manifest(out):
         raise VoxelgramError("Give SCANS, or a --table for a store that exists.")
     rows = read_table(table, id_column)
     with locked(out, "ingest"):
         manifest = Manifest.load(out)
-        with_rows([*manifest.entries.values()], rows, open_console(quiet=True))
-        manifest.table = manifest.merged(rows)
+        if absent := with_rows([*manifest.entries.values()], rows, open_console(quiet=True)):
+            console.print(f"Not in this table, so kept as they were: {listing(absent)}")
+        before, manifest.table = manifest.table, manifest.merged(rows)
         manifest.save()
+    if before:
+        counts = (f"{name} ({count})" for name, count in before.changes(rows).items() if count)
+        console.print(f"Changed cells: {listing(counts, 20) or 'none'}")
     return open_cohort(out)
 
 

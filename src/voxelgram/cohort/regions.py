@@ -15,7 +15,11 @@ from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.images import Header, require_fetched, require_within_limits
 from voxelgram.errors import VoxelgramError, listing
 
-NOT_REGIONS = re.compile(r"|file|sub-brick|time.?(point|\(s\))?|volume|frame|index", re.IGNORECASE)
+NOT_REGIONS = re.compile(
+    r"file|sub-brick|t|tr|onset|time.?(point|\(s\))?|volume|frame|index|subject(.?id)?",
+    re.IGNORECASE,
+)
+VARIED = 1.2  # lengths that differ by less may be of files that lack a few regions
 COMMENT = re.compile(r"#(?!N/A$|[A-Z/0]+[!?]$)")  # and not a spreadsheet's error
 TIME_AXES = ("rows", "columns")
 
@@ -55,13 +59,15 @@ def time_is_in_rows(headers: Sequence[TextHeader], given: str | None, held: Grid
         if given not in TIME_AXES:
             raise VoxelgramError(f"--time-axis takes rows or columns, not {given!r}.")
         return given == "rows"
-    lengths = [{h.volumes for h in headers}, {h.grid.shape[0] for h in headers}]
-    for rows, columns in (
-        [len(own | {held.shape[0]} if held else own) == 1 for own in lengths],
-        [all(header.names[axis] for header in headers) for axis in (0, 1)],
-    ):
-        if rows != columns:
-            return columns
+    rows, columns = ({h.volumes for h in headers}, {h.grid.shape[0] for h in headers})
+    named = [all(header.names[axis] for header in headers) for axis in (0, 1)]
+    if held:
+        steady = [own == {held.shape[0]} for own in (rows, columns)]
+    else:
+        pairs = (rows, columns), (columns, rows)
+        steady = [len(own) == 1 and max(other) > VARIED * min(other) for own, other in pairs]
+    if len(votes := {across for down, across in (named, steady) if down != across}) == 1:
+        return votes.pop()
     raise VoxelgramError(
         f"{headers[0].path} has {headers[0].volumes} rows of {headers[0].grid.shape[0]} numbers, "
         "and either could be the volumes. Say which with --time-axis rows or --time-axis columns."
@@ -79,11 +85,16 @@ def _parse(path: Path) -> tuple[list[list[str]], Names, Names]:
     if len(header) == width - 1 and _is_label(column(0), column(-1)):  # as R writes row names
         header = ["", *header]
     header = header if len(header) == width else []
+    others = {i for i, name in enumerate(header) if NOT_REGIONS.fullmatch(name)}
     while skipped < width - 1 and (
-        _is_label(column(skipped), column(-1))
-        or (header and NOT_REGIONS.fullmatch(header[skipped]))
+        skipped in others
+        or header[skipped : skipped + 1] == [""]
+        or _is_label(column(skipped), column(-1))
     ):
         skipped += 1
+    for index in sorted(others - set(range(skipped + 1)), reverse=True):
+        for row in (header, *body):
+            del row[index]
     rows = _names(column(0)) if skipped == 1 and _number(body[0][0]) is None else None
     return [row[skipped:] for row in body], rows, _names(header[skipped:])
 
@@ -140,7 +151,8 @@ def _numbers(rows: list[list[str]], path: Path) -> np.ndarray:
 
 def _is_data(row: list[str]) -> bool:
     numbers = [_number(cell) for cell in row if not _is_missing(cell)]
-    return not COMMENT.match(row[0]) and 2 * numbers.count(None) <= len(numbers)
+    is_heading = COMMENT.match(row[0]) or any(map(NOT_REGIONS.fullmatch, row))
+    return not is_heading and 2 * numbers.count(None) <= len(numbers)
 
 
 def _is_axis(cells: Cells, beside: Cells) -> bool:

@@ -87,7 +87,9 @@ class StoredScan:
 def write_scan(store: str, name: str, raw: RawScan) -> StoredScan:
     """Write a scan under its digest. Each file appears whole, so writers never collide."""
     values = raw.values
-    has_nan = _check_values(values, name, is_series=raw.tr is not None)
+    has_nan = check_values(values, name, is_series=raw.tr is not None)
+    if raw.tr is None:
+        _require_contrast(raw, name)
     chunks = shard.chunk_shape(values.shape, values.itemsize)
     data = shard.encode(values, chunks)
     facts = (values.shape, chunks, values.dtype.name, raw.tr, raw.slope, raw.intercept)
@@ -101,7 +103,7 @@ def write_scan(store: str, name: str, raw: RawScan) -> StoredScan:
     return scan
 
 
-def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
+def check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
     """Refuse values that no study can use. Returns whether any are NaN."""
     has_nan = False
     if values.dtype.kind == "f" and not np.isfinite(values).all():
@@ -110,13 +112,20 @@ def _check_values(values: np.ndarray, name: str, is_series: bool) -> bool:
         has_nan = True
     if has_nan and is_series:
         _require_few_gaps(np.isnan(values), name)
-    # An empty map may be true, as for a subject without a lesion; a still series cannot be.
     if is_series and not any(
         ((volume > values[..., 0]) | (volume < values[..., 0])).any()
         for volume in np.moveaxis(values, -1, 0)[1:]
     ):
         raise VoxelgramError(f"Scan {name} is empty or never changes over time.")
     return has_nan
+
+
+def _require_contrast(raw: RawScan, name: str) -> None:
+    """An empty map may be true, as for a subject without a lesion; any other constant is not."""
+    values = raw.values.reshape(-1, raw.values.shape[-1], order="A")
+    level = values[0] * np.array(raw.slope) + np.array(raw.intercept)
+    if len(values) > 1 and ((values == values[0]).all(axis=0) & (level != 0)).any():
+        raise VoxelgramError(f"Scan {name} has a map with one value everywhere.")
 
 
 def _require_few_gaps(missing: np.ndarray, name: str) -> None:

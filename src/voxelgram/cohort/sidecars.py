@@ -9,6 +9,7 @@ from typing import Any
 import pandas as pd
 
 from voxelgram.cohort.find import entities, stem, suffix
+from voxelgram.cohort.images import require_fetched
 from voxelgram.errors import VoxelgramError
 
 TR_RANGE = (0.02, 20.0)  # seconds; outside it the unit is wrong
@@ -23,14 +24,16 @@ class Sidecars:
 
     def repetition_time(self, path: Path, in_header: float | None, given: float | None) -> float:
         """In seconds: as given, else from a sidecar, else from the header."""
-        tr = given if given is not None else self._value(path, "RepetitionTime", float) or in_header
+        if given is not None:
+            return plausible_tr(given, "--tr or --tr-column", "it in seconds")
+        tr = self._value(path, "RepetitionTime", float) or in_header
         return plausible_tr(tr, path, "RepetitionTime in a JSON sidecar, or --tr SECONDS")
 
     def flags(self, path: Path) -> list[str]:
         return self._value(path, FLAGS, list) or []
 
     def _value(self, path: Path, key: str, kind: type) -> Any:
-        for sidecar in filter(Path.is_file, self._nearest_first(path)):
+        for sidecar in filter(_is_there, self._nearest_first(path)):
             try:
                 if key in (fields := json.loads(sidecar.read_bytes())):
                     return kind(fields[key])
@@ -58,6 +61,11 @@ class Sidecars:
                 break
 
 
+def _is_there(path: Path) -> bool:
+    require_fetched(path)
+    return path.is_file()
+
+
 def plausible_tr(tr: float | None, owner: object, mend: str) -> float:
     if not tr or not TR_RANGE[0] <= tr <= TR_RANGE[1]:
         found = f"a TR of {tr:g} s, which is not plausible" if tr else "no TR"
@@ -77,7 +85,7 @@ def motion_file(series: Path) -> Path | None:
         for run in runs
         for ending in ("timeseries", "regressors")
     )
-    return next(filter(Path.is_file, paths), None)
+    return next(filter(_is_there, paths), None)
 
 
 def mean_displacement(table: Path) -> float | None:

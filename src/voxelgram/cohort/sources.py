@@ -13,7 +13,7 @@ from voxelgram.cohort.find import ScanFiles, is_text
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.images import Header, read_header
 from voxelgram.cohort.regions import TextHeader, read_text_header, time_is_in_rows
-from voxelgram.cohort.scan import RawScan
+from voxelgram.cohort.scan import RawScan, check_values
 from voxelgram.cohort.sidecars import Sidecars, mean_displacement, motion_file
 from voxelgram.errors import VoxelgramError, listing
 
@@ -48,6 +48,7 @@ class Source:
         values = header.read()
         if (turn := header.grid.orientation_to(self.grid)) is not None:
             return apply_orientation(values, turn), header.slope, header.intercept
+        check_values(values, header.path.name, bool(self.tr))  # resampling would hide gaps
         scaled = values * np.float32(header.slope) + np.float32(header.intercept)
         return header.grid.resampled(scaled, self.grid), 1.0, 0.0
 
@@ -66,10 +67,10 @@ class Problems:
             self.found.append(str(error))
 
     def refuse(self) -> None:
-        if self.found:
+        if distinct := dict.fromkeys(self.found):
             raise VoxelgramError(
-                f"Nothing was written. Mend these {len(self.found)} first:\n"
-                + listing(self.found, 50, "\n")
+                f"Nothing was written. Mend these {len(distinct)} first:\n"
+                + listing(distinct, 50, "\n")
             )
 
 
@@ -137,5 +138,6 @@ class Expected:
             raise VoxelgramError(f"{header.path} has {header.volumes} volumes, among {kind}.")
         are_voxels = not (header.grid.parts or self.grid.parts)
         if header.grid.orientation_to(self.grid) is None and not (are_voxels and self.may_resample):
-            mend = " If it is in the same space, add --resample." if are_voxels else ""
-            raise VoxelgramError(f"{header.path} has {header.grid.unlike(self.grid)}.{mend}")
+            mend = " Preprocess raw scans; for those in one template space, add --resample."
+            found = header.grid.unlike(self.grid)
+            raise VoxelgramError(f"{header.path} has {found}.{mend * are_voxels}")

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import TypeAlias
 
@@ -38,6 +39,19 @@ class Table:
 
     def updated(self, newer: "Table") -> "Table":
         """`newer`'s cells in place of these. Other subjects, visits and columns are kept."""
+        old, new = self._beside(newer)
+        cells = new.combine_first(old).reindex(columns=list(dict.fromkeys([*new, *old])))
+        cells = cells.droplevel(0).rename_axis(None).astype(object).fillna("")
+        return Table(cells, newer.session_column or self.session_column)
+
+    def changes(self, newer: "Table") -> pd.Series:
+        """How many of each column's cells `newer` would replace with something else."""
+        old, new = self._beside(newer)
+        old = old.reindex(columns=new.columns)
+        return (old.notna() & new.notna() & old.ne(new)).sum()
+
+    def _beside(self, newer: "Table") -> tuple[pd.DataFrame, pd.DataFrame]:
+        """Both, spelt as `newer` is, with a row for each visit that either has."""
         respelt = {plain_name(name): name for name in newer.cells}
         session = newer.session_column or self.session_column
         old = self.cells.rename(
@@ -57,12 +71,12 @@ class Table:
             for side, own in (("old", old), ("new", newer.cells))
         )
         rows = right.merge(left, how="outer", on=["id", "visit"])
-        new, old = (
-            own.reset_index(drop=True).reindex(rows[side]).reset_index(drop=True)
-            for side, own in (("new", newer.cells), ("old", old))
+        index = pd.MultiIndex.from_arrays([rows.index, rows["id"].astype(object)])
+        old, new = (
+            own.reset_index(drop=True).reindex(rows[side]).set_axis(index)
+            for side, own in (("old", old), ("new", newer.cells))
         )
-        cells = new.combine_first(old).reindex(columns=list(dict.fromkeys([*new, *old])))
-        return Table(cells.astype(object).fillna("").set_axis(rows["id"].tolist()), session)
+        return old, new
 
     def without(self, subjects: Iterable[str]) -> "Table":
         known = list(match_ids(subjects, self.cells.index).values())
@@ -187,16 +201,8 @@ def _checked(cells: pd.DataFrame) -> Table:
 
 
 def _under_header(rows: list[list[str]]) -> pd.DataFrame:
-    """The rows below the header, past any title: a row that is short or mostly empty."""
-    rows = [row for row in rows if any(row) and not row[0].startswith("# ")]
-    filled = [1 + sum(map(bool, row[1:])) for row in rows]  # row names have an empty header
-    fullest, width = max(filled, default=0), table_width(rows)[1]
-    headers = (
-        i
-        for i, row in enumerate(rows)
-        if 2 * filled[i] > fullest and (len(row) >= width or _has_id(row))
-    )
-    start = next(headers, 0)
+    rows = _without_comments([row for row in rows if any(row)])
+    start = _header_position(rows)
     if len(rows) < start + 2:
         raise VoxelgramError("The table needs a header and at least one row.")
     header = rows[start]
@@ -211,11 +217,29 @@ def _under_header(rows: list[list[str]]) -> pd.DataFrame:
     if twice := [name for name, count in Counter(header).items() if name and count > 1]:
         raise VoxelgramError(f"The table has two columns called {listing(twice)}: rename one.")
     frame = pd.DataFrame([row[:named] for row in body], columns=header[:named], dtype=object)
-    # R and pandas write row names with no header. Unless they just count, they may be the IDs.
-    counts = all(cell.isdigit() for cell in frame.iloc[:, 0]) and int(frame.iloc[0, 0]) <= 1
-    if not header[0] and not counts and frame.iloc[:, 0].is_unique and frame.iloc[:, 0].all():
+    # R and pandas write row names with no header.
+    if not header[0] and frame.iloc[:, 0].is_unique and frame.iloc[:, 0].all():
         frame.columns = [ROW_NAMES, *frame.columns[1:]]
     return frame.loc[:, frame.columns != ""]
+
+
+def _without_comments(rows: list[list[str]]) -> list[list[str]]:
+    """The last comment above the data may be the header, as NumPy writes it."""
+    plain = [row for row in rows if not row[0].startswith("# ")]
+    if plain and (above := rows[: rows.index(plain[0])]) and not _has_id(plain[0]):
+        header = [above[-1][0].removeprefix("# "), *above[-1][1:]]
+        if len(header) == len(plain[0]) and _has_id(header):
+            return [header, *plain]
+    return plain
+
+
+def _header_position(rows: list[list[str]]) -> int:
+    """Past any title: a row that is short, mostly empty, or emptier than one that names the IDs."""
+    filled = [1 + sum(map(bool, row[1:])) for row in rows]  # row names have an empty header
+    fullest, width = max(filled, default=0), table_width(rows)[1]
+    full = [i for i, count in enumerate(filled) if 2 * count > fullest]
+    with_ids = (i for i in full[:5] if _has_id(rows[i]) and filled[i] > max([0, *filled[:i]]))
+    return next(chain(with_ids, (i for i in full if len(rows[i]) >= width)), 0)
 
 
 def _has_id(header: list[str]) -> bool:
@@ -230,11 +254,13 @@ def _named(cells: pd.DataFrame, names: Iterable[str]) -> str | None:
 def _guess_id_column(cells: pd.DataFrame) -> str:
     if column := _named(cells, ID_NAMES):
         return column
-    # Numbers in an unknown column could as well be ages or scores.
-    first = cells.iloc[:, 0]
-    if first.is_unique and (first.name == ROW_NAMES or as_numbers(first).isna().all()):
-        return str(cells.columns[0])
-    raise VoxelgramError(f"Name the column of subject IDs with --id-column: {listing(cells, 30)}.")
+    # Plain numbers could as well be ages, scores, or the row numbers of a sorted table.
+    for name in cells.columns[: 1 + (ROW_NAMES in cells)]:
+        is_padded = name == ROW_NAMES and cells[name].str.match(r"0\d").any()
+        if cells[name].is_unique and (is_padded or as_numbers(cells[name]).isna().all()):
+            return str(name)
+    choices = listing(map(repr, cells), 30)
+    raise VoxelgramError(f"Name the column of subject IDs with --id-column: {choices}.")
 
 
 def _plain_numbers(cells: pd.Series) -> pd.Series:

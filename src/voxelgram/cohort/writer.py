@@ -100,8 +100,7 @@ def add_scans(
         manifest.table = manifest.table if problems else table
     finally:
         manifest.save()
-    _forget_renamed(manifest, incoming)
-    _remove_unlisted(manifest)
+    forget(manifest, _renamed(manifest, incoming))
     if problems:
         raise VoxelgramError(
             f"{len(problems)} of {len(incoming)} scans were not written. The others are in the "
@@ -156,19 +155,23 @@ def ingest_scan(store: str, item: Incoming, earlier: Entry) -> Entry | str:
     return replace(item.entry, scan=scan, mean_fd=raw.mean_fd, outline=outline_of(raw))
 
 
-def _forget_renamed(manifest: Manifest, incoming: Sequence[Incoming]) -> None:
+def _renamed(manifest: Manifest, incoming: Sequence[Incoming]) -> list[str]:
     """A scan that came again under another name is not a second scan of its subject."""
     names = {item.name for item in incoming}
     came = {(e.subject, e.scan.digest) for e in map(manifest.entries.__getitem__, names) if e.scan}
-    for name, entry in list(manifest.entries.items()):
-        is_copy = entry.scan and name not in names and (entry.subject, entry.scan.digest) in came
-        if is_copy and not Path(entry.source[0][0]).exists():
-            del manifest.entries[name]
+    return [
+        name
+        for name, entry in manifest.entries.items()
+        if entry.scan and name not in names and (entry.subject, entry.scan.digest) in came
+        if not Path(entry.source[0][0]).exists()
+    ]
+
+
+def forget(manifest: Manifest, names: Sequence[str]) -> None:
+    """Delete these scans, replaced ones, and whatever a killed ingest left half written."""
+    for name in names:
+        del manifest.entries[name]
     manifest.save()
-
-
-def _remove_unlisted(manifest: Manifest) -> None:
-    """Delete replaced scans, and whatever a killed ingest left half written."""
     listed = {entry.scan.digest for entry in manifest.entries.values() if entry.scan}
     for folder in Path(manifest.store, "scans").glob("[0-9a-f]" * 24):
         if folder.name not in listed:

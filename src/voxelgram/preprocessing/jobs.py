@@ -30,7 +30,7 @@ from voxelgram.preprocessing.warp import Warp
 
 DESCRIPTION = "dataset_description.json"
 RECORD, PICTURE = "_qc.json", "_qc.png"
-OUTDATED = "it is from an earlier run, and the last one failed"
+OUTDATED = "it is from an earlier run, and its raw scan is now gone or fails"
 HEAD_MM = (100, 600)  # the longest side of any field of view that holds one
 BASE_BYTES, BYTES_PER_T1_VOXEL, BYTES_PER_MAP_VOXEL = 300 * 2**20, 50, 100
 
@@ -50,6 +50,7 @@ class Job:
     key: str
     header: Header
     tr: float | None
+    given_tr: float | None
     settings: Settings
     resources: Resources
 
@@ -88,9 +89,7 @@ def preprocess_series(job: Job, template: Template, t1: Record | None) -> Record
 def give_up(scan: Scan, error: str) -> Record:
     """Files of an earlier run may be of another scan, or the only good copy: they are flagged."""
     earlier = _earlier_files(scan)
-    names = {path.relative_to(scan.out).as_posix(): 0 for path in earlier}
-    record = Record(scan.subject, scan.name, "", error=error, files=names)
-    record.save(scan.figure(RECORD))
+    record = _note_failure(scan, error, [path.relative_to(scan.out).as_posix() for path in earlier])
     for sidecar in (path for path in earlier if path.suffix == ".json"):
         with suppress(ValueError):  # ingest refuses a damaged one
             fields = json.loads(sidecar.read_bytes()) | {FLAGS: [OUTDATED]}
@@ -102,8 +101,15 @@ def _make_way(scan: Scan, names: Iterable[str]) -> None:
     """So that an interrupted run never leaves old files among new ones."""
     for path in reversed(_earlier_files(scan)):
         path.unlink()
-    error, files = "The run was interrupted.", dict.fromkeys(names, 0)
-    Record(scan.subject, scan.name, "", error=error, files=files).save(scan.figure(RECORD))
+    _note_failure(scan, "The run was interrupted.", names)
+
+
+def _note_failure(scan: Scan, error: str, names: Iterable[str]) -> Record:
+    earlier = Record.load(scan.figure(RECORD))
+    record = Record(scan.subject, scan.name, "", error=error, files=dict.fromkeys(names, 0))
+    record.given_tr = earlier.given_tr if earlier else None
+    record.save(scan.figure(RECORD))
+    return record
 
 
 def _earlier_files(scan: Scan) -> list[Path]:
@@ -115,7 +121,7 @@ def _earlier_files(scan: Scan) -> list[Path]:
 
 @one_blas_thread()
 def _recorded(job: Job, work: Callable[[Record], Files], size: int, mend: str) -> Record:
-    scan, record = job.scan, Record(job.scan.subject, job.scan.name, job.key)
+    scan, record = job.scan, Record(job.scan.subject, job.scan.name, job.key, given_tr=job.given_tr)
     require_visible(str(scan.out), DESCRIPTION)
     with ExitStack() as stack:
         try:

@@ -62,6 +62,13 @@ def find_raw(root: Path, out: Path, select: Mapping[str, str]) -> dict[Scan, Sca
     return {t1: t1 for t1 in found.values() if t1} | found
 
 
+def alike_in(root: Path, scan: Scan) -> set[str]:
+    """The names of the raw scans with this one's subject, session and suffix."""
+    paths = images_among((root / scan.subject).rglob(f"*_{suffix(scan.path)}.*"))
+    session = entities(scan.path).get("ses")
+    return {stem(path) for path in paths if entities(path).get("ses") == session}
+
+
 def _refuse_unclear(scans: list[Scan]) -> None:
     if derived := [
         scan.path.name for scan in scans if {"space", "desc"} & set(entities(scan.path))

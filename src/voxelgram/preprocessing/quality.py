@@ -29,6 +29,7 @@ class Record:
     error: str = ""
     files: dict[str, int] = field(default_factory=dict)  # with their sizes
     displacement: list[float] = field(default_factory=list)
+    given_tr: float | None = None  # from --tr, which holds until another is given
 
     @classmethod
     def load(cls, path: Path) -> "Record | None":

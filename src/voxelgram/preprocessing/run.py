@@ -3,7 +3,7 @@
 import hashlib
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import asdict
 from importlib.metadata import version
 from importlib.util import find_spec
@@ -12,6 +12,7 @@ from typing import Unpack
 
 import dask
 import pandas as pd
+from rich.console import Console
 
 from voxelgram.cache import key_of
 from voxelgram.cluster import Cluster, ClusterOptions, connect
@@ -32,7 +33,7 @@ from voxelgram.preprocessing.jobs import (
     preprocess_t1,
     require_head,
 )
-from voxelgram.preprocessing.layout import Scan, find_raw
+from voxelgram.preprocessing.layout import Scan, alike_in, find_raw
 from voxelgram.preprocessing.page import write_page
 from voxelgram.preprocessing.quality import Record
 from voxelgram.preprocessing.template import BUNDLED_SPACE
@@ -88,12 +89,27 @@ def preprocess(
         write_whole(out / DESCRIPTION, json.dumps(description, indent=2).encode())
         _run(_jobs(scans, settings, tr, cluster), template, cluster)
         remove_partial(out)
-        found = filter(None, map(Record.load, sorted(out.glob(f"sub-*/figures/*{RECORD}"))))
-        records = sorted(found, key=Record.rank)
+        records = sorted(_current_records(local(bids), out, cluster.console), key=Record.rank)
         table = write_page(out, records)
         if notes := [f"{own.scan} {own.status}: {own.problem}" for own in records if own.problem]:
             cluster.console.print(listing(notes, 20, "\n"))
     return table
+
+
+def _current_records(bids: Path, out: Path, console: Console) -> Iterator[Record]:
+    """A raw scan that was withdrawn or renamed must not live on among the derivatives."""
+    for path in sorted(out.glob(f"sub-*/figures/*{RECORD}")):
+        if not (record := Record.load(path)):
+            continue
+        scan = Scan(Path(record.scan), out, Path(record.subject))
+        present = alike_in(bids, scan)
+        # With none left, the raw scans may have been archived, or lie in another BIDS folder.
+        if scan.name in present or not (present or record.error):
+            yield record
+        else:
+            give_up(scan, "")
+            path.unlink()
+            console.print(f"{scan.name} is no longer in {bids}, so ingest will leave it out.")
 
 
 def _space(template: Path | None) -> str:
@@ -134,13 +150,14 @@ def _jobs(
     for scan, t1 in scans.items():
         record = Record.load(scan.figure(RECORD))
         done = record if record and record.is_complete(scan.out) else None
+        given = record.given_tr if record and given_tr is None else given_tr
         try:
             header, tr = read_header(scan.path), None
             require_head(header)
             if scan != t1:
                 if header.volumes < 2:
                     raise VoxelgramError(f"{scan.path} has one volume; expected a series.")
-                tr = sidecars.repetition_time(scan.path, header.tr, given_tr)
+                tr = sidecars.repetition_time(scan.path, header.tr, given)
         except VoxelgramError as error:
             is_dropped = isinstance(error, NotFetched)  # as DataLad's users do, to make room
             found[scan] = done if done and is_dropped else give_up(scan, str(error))
@@ -150,7 +167,7 @@ def _jobs(
         if done and done.key == key:
             found[scan] = done
         else:
-            found[scan] = Job(scan, t1, key, header, tr, settings, cluster.resources)
+            found[scan] = Job(scan, t1, key, header, tr, given, settings, cluster.resources)
     return found
 
 

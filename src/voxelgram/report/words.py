@@ -55,12 +55,18 @@ def readable(study: Findings) -> dict[str, pd.DataFrame]:
 
 
 def finding(study: Findings) -> list[str]:
-    """A paragraph for each task, and one on the site."""
+    """A paragraph for each task, and one each on the site and on copied scans."""
     paragraphs = [_task_finding(study, task) for task in study.tasks]
     if site := study.record.get("checks", {}).get("site"):
         paragraphs.append(
             f"The scans predict the site with {site['accuracy']:.0%} accuracy, "
             f"against {site['baseline']:.0%} for always naming the largest."
+        )
+    if copies := study.record.get("checks", {}).get("copies"):
+        paragraphs.append(
+            f"Some scans of different subjects are nearly identical "
+            f"({listing(map(' and '.join, copies), 3, '; ')}). If one was trained on and its copy "
+            "tested, in a fold or in the holdout, these figures are too good."
         )
     return paragraphs
 
@@ -111,6 +117,12 @@ def _task_finding(study: Findings, task: str) -> str:
     )
     if len(holdout := study.headline(study.summary, task, "holdout")):
         text += f" On the holdout it reaches {_score(holdout.iloc[0])}."
+    predicted = study.headline(study.predictions, task)["predicted"]
+    if task != "regression" and predicted.nunique() == 1:
+        text += (
+            f" It predicts {predicted.iloc[0]} for everyone, as can happen with unequal classes, "
+            "so judge the methods by their AUC."
+        )
     return text
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import scipy.fft
 import xarray as xr
 
-from voxelgram.cohort.dataset import SPACE, array_grid
+from voxelgram.cohort.dataset import SPACE, array_grid, voxel_coordinates
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.origin import mark, trace
 from voxelgram.cohort.outline import foreground
@@ -156,7 +156,7 @@ def _resampled(scans: xr.DataArray, space: Resampling) -> xr.DataArray:
     last = [dim for dim in scans.dims if dim not in ("subject", *SPACE)]
     sizes = dict(zip(SPACE, space.grid.shape, strict=True))
     result = _each_scan(space.apply_whole, scans, [*SPACE, *last], sizes)
-    result.coords.update({dim: np.arange(size) for dim, size in sizes.items()})
+    result.coords.update(voxel_coordinates(space.grid))
     return result.assign_attrs(affine=space.grid.affine.tolist())
 
 

@@ -6,7 +6,7 @@ from typing import Any, Unpack
 import numpy as np
 
 from voxelgram.cohort.dataset import CohortSource
-from voxelgram.errors import VoxelgramError, listing
+from voxelgram.errors import VoxelgramError
 from voxelgram.learn.pca import check_components
 from voxelgram.study.classification import Classification
 from voxelgram.study.design import Design, conduct
@@ -63,8 +63,12 @@ def classify(
     if sample.origin:
         offered = METHODS_FOR_MAPS if sample.origin.tissues else list(IMAGING_METHODS)
     rows = choose_rows(shared.get("methods"), chosen["methods"], offered, design.rivals, ["svm"])
-    sizes = zip(tasks[-1].classes, np.bincount(tasks[-1].codes), strict=True)
-    reading = "classes " + listing((f"{label} ({n})" for label, n in sizes), 20)
+    sizes = (
+        [f"{label} ({np.sum(codes == i)})" for i, label in enumerate(tasks[-1].classes)]
+        for codes in np.split(tasks[-1].codes, [sample.n_training])
+        if len(codes)
+    )
+    reading = "classes " + "; in the holdout ".join(map(", ".join, sizes))
     evaluate = Classification(design, tasks, rows, svm).evaluate
     return conduct(design, tasks[-1].codes, list(rows), reading, evaluate, shared)
 

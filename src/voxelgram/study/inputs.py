@@ -1,6 +1,8 @@
 """Read a study's phenotype columns as numbers or as categories, and say which."""
 
+import json
 import re
+import shlex
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -8,13 +10,18 @@ from dataclasses import dataclass
 import numpy as np
 import pandas as pd
 
-from voxelgram.cohort.columns import as_label, as_numbers, find_column, interpret
+from voxelgram.cohort.columns import (
+    as_label,
+    as_numbers,
+    find_column,
+    interpret,
+    strays_among_numbers,
+)
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.learn.phenotypes import Phenotypes
 
 SITE_WORDS = re.compile(r"(?<![a-z])(site|centre|center|scanner)(?![a-z])", re.IGNORECASE)
 MOST_LEVELS = 20
-LOOKS_NUMERIC = re.compile(r"[-+<>=~]*\s?[\d.,' ]*\d\s?(%|\+|[a-z]{1,6})?", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -24,6 +31,8 @@ class Column:
     name: str
     levels: list[str] | None  # None for numbers
     is_site: bool = False  # new subjects may come from new sites
+    span: tuple[float, float] | None = None  # of the numbers in training
+    is_binary: bool = False
 
     @classmethod
     def read(cls, column: pd.Series, categorical: bool, is_site: bool) -> "Column":
@@ -34,7 +43,8 @@ class Column:
         names_a_site = SITE_WORDS.search(re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name))
         is_code = names_a_site and (as_numbers(column).dropna() % 1 == 0).all()
         if not (categorical or is_code) and is_numeric(column, "--categorical"):
-            return cls(name, None)
+            is_binary = column.nunique() == 2 and (column.dropna() % 1 == 0).all()
+            return cls(name, None, False, (column.min(), column.max()), bool(is_binary))
         levels = sorted(column.dropna().map(as_label).unique())
         if not categorical and len(levels) > max(MOST_LEVELS, column.count() / 2):
             raise VoxelgramError(
@@ -45,7 +55,9 @@ class Column:
 
     def encode(self, column: pd.Series, n_training: int) -> np.ndarray:
         if self.levels is None:
-            return require_numbers(column)[:, None]
+            numbers = require_numbers(column)
+            self._require_like_training(numbers[n_training:])
+            return numbers[:, None]
         labels, known = np.array([*map(_level, column)]), column.notna().to_numpy()
         one_hot = labels[:, None] == np.array([*map(_level, self.levels)])
         if (unseen := known & ~one_hot.any(axis=1)).any() and not self.is_site:
@@ -57,6 +69,22 @@ class Column:
                 raise VoxelgramError(f"{news}. Code it the same way.")
             warnings.warn(f"{news}. They count as none of those.", stacklevel=2)
         return np.where(known[:, None], one_hot, np.nan)
+
+    def _require_like_training(self, new: np.ndarray) -> None:
+        """Months for years, or 1 and 2 for 0 and 1, would move every prediction."""
+        if not self.span or np.isnan(new).all():
+            return
+        (low, high), new = self.span, new[~np.isnan(new)]
+        beyond = np.maximum(low - new, new - high)
+        is_far = beyond > (0 if self.is_binary else high - low or np.inf)
+        news = (
+            f"The column {self.name!r} has {new.min():g} to {new.max():g}, "
+            f"but had {low:g} to {high:g} in training."
+        )
+        if is_far.mean() > (0 if self.is_binary else 0.5):
+            raise VoxelgramError(f"{news} Use the same unit or codes, or a study without it.")
+        if is_far.any() or np.mean(beyond > 0) > 0.5:
+            warnings.warn(f"{news} Check its unit.", stacklevel=3)
 
     def describe(self, column: pd.Series) -> str:
         missing = f"; {column.isna().sum()} missing" if column.isna().any() else ""
@@ -90,14 +118,12 @@ def require_numbers(column: pd.Series, mend: str = "") -> np.ndarray:
 
 def is_numeric(column: pd.Series, option: str | None = None) -> bool:
     """Whether the column holds numbers. One that holds numbers with strays is refused."""
-    if column.dtype.kind == "f":
-        return True
-    present = column.dropna()
-    if 2 * sum(bool(LOOKS_NUMERIC.fullmatch(cell)) for cell in present) < len(present):
-        return False
-    strays = present[as_numbers(present).isna()].unique()
-    raise VoxelgramError(
-        f"The column {column.name!r} holds numbers, but also {listing(map(repr, strays), 4)}. "
-        f"Mend those cells, or leave their rows out with --where"
-        + (f", or read it as categories with {option}." if option else ".")
-    )
+    if strays := strays_among_numbers(column):
+        name = column.name if str(column.name).isidentifier() else f"`{column.name}`"
+        where = f"{name} not in {json.dumps(strays[:4], ensure_ascii=False)}"
+        raise VoxelgramError(
+            f"The column {column.name!r} holds numbers, but also {listing(map(repr, strays), 4)}. "
+            f"Mend those cells, or leave their rows out with --where {shlex.quote(where)}"
+            + (f", or read it as categories with {option}." if option else ".")
+        )
+    return column.dtype.kind == "f"

@@ -102,6 +102,8 @@ def predict(
 ) -> pd.DataFrame:
     """`load_model(results).predict(cohort)`, also written to any TSV file `out`."""
     path = None if out is None else Path(out).expanduser()
+    if path and path.suffix.lower() in (".csv", ".xlsx", ".xls"):
+        raise VoxelgramError(f"Predictions are tab-separated: name it {path.with_suffix('.tsv')}.")
     if path and path.exists():
         if path.is_dir():
             raise VoxelgramError(f"--out takes a file, such as {path / 'predicted.tsv'}.")

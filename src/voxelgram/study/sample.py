@@ -1,10 +1,12 @@
 """Who is in a study, with which columns and scans, and who was left out."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 import pandas as pd
+import xarray as xr
 
 from voxelgram.cohort.columns import find_column, interpret
 from voxelgram.cohort.dataset import CohortSource, open_cohort, phenotype_table, stored_scans
@@ -40,14 +42,16 @@ def draw_sample(
     id_column: str | None,
 ) -> Sample:
     """The rows that pass `where` and have a target. The holdout must have `columns` too."""
-    sample = _select(cohort, target, where, id_column)
+    cohorts = [open_cohort(cohort, id_column=id_column)]
+    with _in_the_holdout():
+        cohorts += [] if holdout is None else [open_cohort(holdout, id_column=id_column)]
+    both = pd.concat(map(phenotype_table, cohorts), ignore_index=True)
+    sample = _select(cohorts[0], target, where, both)
     wanted = [find_column(name, sample.table) for name in [target, *columns] if name]
     if holdout is not None:
-        try:
-            other = _select(holdout, target, where, id_column)
+        with _in_the_holdout():
+            other = _select(cohorts[1], target, where, both)
             own = {find_column(name, other.table): name for name in wanted}
-        except VoxelgramError as error:
-            raise VoxelgramError(f"In the holdout: {error}") from None
         sample = _joined(sample, replace(other, table=other.table.rename(columns=own)))
     # A column may be all numbers only now that some rows are gone.
     return replace(
@@ -55,13 +59,20 @@ def draw_sample(
     )
 
 
-def _select(source: CohortSource, target: str, where: str | None, id_column: str | None) -> Sample:
-    cohort = open_cohort(source, id_column=id_column)
+@contextmanager
+def _in_the_holdout() -> Iterator[None]:
+    try:
+        yield
+    except VoxelgramError as error:
+        raise VoxelgramError(f"In the holdout: {error}") from None
+
+
+def _select(cohort: xr.Dataset, target: str, where: str | None, both: pd.DataFrame) -> Sample:
     table, origin = phenotype_table(cohort), stored_scans(cohort)
     target = find_column(target, table)
     reasons = pd.Series("", index=table.index)
     reasons[interpret(table[target]).isna()] = f"no {target}"
-    passes = passing(table, where) if where else np.ones(len(table), bool)
+    passes = passing(table, where, both) if where else np.ones(len(table), bool)
     reasons[~passes] = "does not pass --where"
     kept = table[reasons == ""].sort_values("subject", kind="stable")
     if kept.empty:

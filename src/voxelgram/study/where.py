@@ -6,17 +6,18 @@ from itertools import pairwise
 
 import pandas as pd
 
-from voxelgram.cohort.columns import CLASHING, MISSING_NUMBERS
+from voxelgram.cohort.columns import CLASHING, MISSING_NUMBERS, strays_among_numbers
 from voxelgram.errors import VoxelgramError, listing
 
 
-def passing(table: pd.DataFrame, where: str) -> pd.Series:
+def passing(table: pd.DataFrame, where: str, both: pd.DataFrame) -> pd.Series:
+    """`both` has the training cohort's rows and any holdout's, which share the expression."""
     as_typed = {
         name.removesuffix(CLASHING): table[name] for name in table if name.endswith(CLASHING)
     }
     table = table.assign(**as_typed)
     try:
-        _check_comparisons(table, where)
+        _check_comparisons(table, where, both)
         passes = table.eval(where, engine="python", local_dict={}, global_dict={})
     except Exception as error:  # the expression is the user's, and may fail in any way
         raise VoxelgramError(
@@ -28,7 +29,7 @@ def passing(table: pd.DataFrame, where: str) -> pd.Series:
     return passes
 
 
-def _check_comparisons(table: pd.DataFrame, where: str) -> None:
+def _check_comparisons(table: pd.DataFrame, where: str, both: pd.DataFrame) -> None:
     """pandas finds 2 and "2", or "f" and "F", unequal without a word, and `!=` then keeps all."""
     quoted = re.findall(r"`([^`]*)`", where)
     names = {f"quoted_{quoted.index(name)}": name for name in quoted}
@@ -40,7 +41,8 @@ def _check_comparisons(table: pd.DataFrame, where: str) -> None:
                     isinstance(column, ast.Name)
                     and (name := names.get(column.id, column.id)) in table
                 ):
-                    for value in _constants(other):
+                    strays = strays_among_numbers(both[name]) if name in both else []
+                    for value in (own for own in _constants(other) if own not in strays):
                         _check_value(table[name], value)
 
 
@@ -59,6 +61,8 @@ def _check_value(column: pd.Series, value: object) -> None:
             raise ValueError(f"{name} holds numbers, so write {value} without quotes")
         if value in MISSING_NUMBERS:
             raise ValueError(f"{value} is read as missing, which `{name}` == `{name}` leaves out")
+    elif not isinstance(value, str) and (strays := strays_among_numbers(column)):
+        raise ValueError(f"{name} holds numbers, but also {listing(strays, 4)}; mend those cells")
     elif column.dtype.kind == "O":
         alike = [cell for cell in cells if str(cell).casefold() == str(value).casefold()]
         if not isinstance(value, str) or (alike and value not in alike):
