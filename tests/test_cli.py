@@ -61,6 +61,18 @@ def test_a_local_cluster_listens_on_loopback_only():
     assert {socket.laddr.ip for socket in sockets if socket.status == "LISTEN"} == {"127.0.0.1"}
 
 
+def test_a_timer_that_outlives_the_cluster_prints_nothing():
+    script = """
+from voxelgram.cluster import connect
+with connect(quiet=True) as cluster:
+    loop = cluster.client.loop.asyncio_loop
+    for error in (TimeoutError("paced"), KeyError("real")):
+        loop.create_future().set_exception(error)
+"""
+    said = run("-c", script).stderr
+    assert "real" in said and "paced" not in said
+
+
 def test_a_simulated_store_equals_the_ingested_files(tmp_path, cohort):
     options = {"subjects": 48, "shape": (8, 9, 7), "effect": 0.7, "quiet": True}
     direct = vg.open_cohort(vg.simulate_fmri(tmp_path / "direct.zarr", **options))

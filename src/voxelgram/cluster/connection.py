@@ -1,5 +1,6 @@
 """Choose where the work runs, and start it if need be."""
 
+import asyncio
 import logging
 import warnings
 from collections.abc import Iterator, Mapping
@@ -87,6 +88,7 @@ def connect(
         else:
             client = default_client()
         if own:
+            own.loop.asyncio_loop.set_exception_handler(_unless_a_timer)
             link = format_dashboard_link(LOOPBACK, own.scheduler_info["services"]["dashboard"])
         else:
             if not client.nthreads():
@@ -126,6 +128,12 @@ def _started(workers: int | None, attempts: int = 3) -> LocalCluster:
             if attempts == 1:
                 raise
     return _started(workers, attempts - 1)
+
+
+def _unless_a_timer(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    """Dask paces its messages with timeouts, and one that fires as its loop stops is not news."""
+    if not isinstance(context.get("exception"), TimeoutError):
+        loop.default_exception_handler(context)
 
 
 def _active_client() -> Client | None:
