@@ -118,6 +118,7 @@ def test_order_workers_and_memory_change_no_prediction(cohort):
     pd.testing.assert_frame_equal(vg.classify(cohort, workers=2, **options).predictions, expected)
 
 
+@pytest.mark.slow
 def test_folds_that_do_not_fit_together_run_in_batches(cohort, capsys):
     options = {**QUICK, "folds": 7, "methods": "pca-t,fft+pca-t,fft", "average": 2}
     batched = vg.classify(cohort, **{**options, "memory": "350.25MiB", "quiet": False})

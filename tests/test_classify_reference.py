@@ -90,7 +90,9 @@ def scaled_mix(imaging, phenotypes, train, inputs, weight=0.3):
     )
 
 
-@pytest.mark.parametrize(("components", "st"), [(0.99, None), (6, 9)])
+@pytest.mark.parametrize(
+    ("components", "st"), [(0.99, None), pytest.param(6, 9, marks=pytest.mark.slow)]
+)
 def test_all_seven_methods_at_fixed_settings(cohort, scans, table, components, st):
     fixed = {"C": 20, "sigma": 60, "imaging_weight": 0.3, "folds": 3, "duration": 185, "mask": MASK}
     study = vg.classify(
