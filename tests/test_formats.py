@@ -296,6 +296,8 @@ def test_a_corrected_table_needs_no_scans(tmp_path, voxels_read, capsys):
     assert not voxels_read
     said = capsys.readouterr().err
     assert "kept as they were: sub-01" in said and "Age (1)" in said and "sex" not in said
+    vg.ingest(table=pd.DataFrame({"id": [1, 2], "age": [9.0, 11.0]}), out=tmp_path / "store")
+    assert "Changed cells: none" in capsys.readouterr().err
     with pytest.raises(vg.VoxelgramError, match="need SCANS too"):
         vg.ingest(table=pd.DataFrame({"id": [1]}), tr=3, out=tmp_path / "store")
     with pytest.raises(vg.VoxelgramError, match="No scan matches"):

@@ -12,7 +12,7 @@ from typing import TypeAlias
 import pandas as pd
 
 from voxelgram.cohort.cells import read_rows, text_rows
-from voxelgram.cohort.columns import MISSING_WORDS, as_numbers, find_column, plain_name
+from voxelgram.cohort.columns import MISSING_WORDS, as_label, as_numbers, find_column, plain_name
 from voxelgram.cohort.ids import bare_id, loose_id, match_ids
 from voxelgram.cohort.titles import ID_NAMES, ROW_NAMES, under_header
 from voxelgram.errors import VoxelgramError, listing
@@ -40,7 +40,7 @@ class Table:
 
     def changes(self, newer: "Table") -> pd.Series:
         """How many of each column's cells `newer` would replace with something else."""
-        old, new = self._beside(newer)
+        old, new = (own.map(as_label, na_action="ignore") for own in self._beside(newer))
         old = old.reindex(columns=new.columns)
         return (old.notna() & new.notna() & old.ne(new)).sum()
 
