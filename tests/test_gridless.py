@@ -251,6 +251,13 @@ def test_repeated_ids_are_one_subject_and_a_second_call_replaces_and_adds(tmp_pa
     np.testing.assert_array_equal(as_given(third), SERIES[[1, 1, 0]])
 
 
+def test_an_array_that_is_left_out_replaces_nothing(tmp_path):
+    vg.from_arrays({"a": SERIES[0]}, tr=2, out=tmp_path, quiet=True)
+    scans, table = {"a": SERIES[1], "b": SERIES[1]}, pd.DataFrame({"id": ["b"], "age": [9]})
+    cohort = vg.from_arrays(scans, tr=2, table=table, out=tmp_path, quiet=True)
+    np.testing.assert_array_equal(as_given(cohort), SERIES)
+
+
 def test_every_other_volume_has_twice_the_tr(cohort, tmp_path):
     one = cohort["bold"].isel(subject=[0])
     for i, own in enumerate((one, vg.signal.resample(one, sample_period=0.5))):

@@ -91,7 +91,9 @@ def from_arrays(
         rows, console = manifest.merged(rows), open_console(quiet)
         unmatched = with_rows([item.entry for item in incoming], rows, console)
         add_scans(manifest, incoming, rows, unmatched, console)
-        forget(manifest, _replaced(manifest, incoming, names))
+        written = [name for name, own in zip(names, people, strict=True) if own not in unmatched]
+        if replaced := _replaced(manifest, incoming, written):
+            forget(manifest, replaced)
     return open_cohort(out)
 
 
