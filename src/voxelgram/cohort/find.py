@@ -10,10 +10,9 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from voxelgram.cohort.ids import loose_id
+from voxelgram.cohort.names import entities, images_among, is_selected, is_text, stem, suffix
 from voxelgram.errors import VoxelgramError, listing
 
-IMAGE_ENDINGS = (".nii", ".nii.gz", ".hdr", ".hdr.gz", ".mgh", ".mgz")
-TEXT_ENDINGS = (".1d", ".txt", ".csv", ".tsv")
 ONE_MAP = "map"  # the tissue name of scans that have just one file
 KINDS = ("task", "space", "res", "den", "seg", "atlas", "desc", "acq", "ce", "echo", "rec", "part")
 REPEATS = ("dir", "run")
@@ -47,29 +46,6 @@ class _File:
     session: str | None = None
     run: str = ""
     tissue: str = ONE_MAP
-
-
-def stem(path: Path) -> str:
-    return re.sub(
-        r"(?i)(\.[dp](tseries|scalar))?\.(nii|hdr|img|mg[hz]|json|1d|txt|[ct]sv)(\.gz)?$",
-        "",
-        path.name,
-    )
-
-
-def suffix(path: Path) -> str:
-    return stem(path).rpartition("_")[2]
-
-
-def entities(path: Path) -> dict[str, str]:
-    """The `key-value` parts of a BIDS file name."""
-    return dict(re.findall(r"(?:^|_)([a-z]+)-([^_]+)", stem(path)))
-
-
-def is_selected(path: Path, select: Mapping[str, str]) -> bool:
-    """`run=1` is also `run-01`, and `suffix` is the last word of the name."""
-    own = entities(path) | {"suffix": suffix(path)}
-    return all(key in own and loose_id(own[key]) == loose_id(str(select[key])) for key in select)
 
 
 def find_scans(
@@ -107,14 +83,6 @@ def find_scans(
         ScanFiles(subject, session, (f"_ses-{session}" if session else "") + run, paths)
         for (subject, session, run), paths in scans.items()
     ]
-
-
-def images_among(paths: Iterable[Path]) -> list[Path]:
-    return sorted(p for p in paths if p.name.lower().endswith(IMAGE_ENDINGS) and p.name[0] != ".")
-
-
-def is_text(path: Path) -> bool:
-    return path.suffix.lower() in TEXT_ENDINGS
 
 
 def _scans_among(paths: Iterable[Path]) -> list[Path]:
@@ -180,13 +148,15 @@ def _plain_ids(paths: list[Path], table_ids: Collection[str]) -> list[str]:
     numbers = [sorted(re.findall(r"\d+", name), key=len, reverse=True) or [name] for name in names]
     longest = [own[0] for own in numbers]
     best = max([*readings, longest], key=lambda ids: sum(loose_id(name) in known for name in ids))
-    for name, own in zip(names, numbers, strict=True) if best is longest else ():
+    if best is not longest:
+        return best
+    for name, own in zip(names, numbers, strict=True):
         if others := known.intersection(map(loose_id, own)) - {loose_id(own[0])}:
             raise VoxelgramError(
                 f"In {name}, the ID could be {own[0]} or {listing(sorted(others))}. "
                 "Give a pattern with {subject}."
             )
-    return best
+    return longest
 
 
 def _by_pattern(pattern: str, subject_repeat: str) -> list[_File]:

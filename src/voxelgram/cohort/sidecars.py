@@ -8,8 +8,8 @@ from typing import Any
 
 import pandas as pd
 
-from voxelgram.cohort.find import entities, stem, suffix
 from voxelgram.cohort.images import require_fetched
+from voxelgram.cohort.names import entities, stem, suffix
 from voxelgram.errors import VoxelgramError
 
 TR_RANGE = (0.02, 20.0)  # seconds; outside it the unit is wrong

@@ -9,9 +9,10 @@ from pathlib import Path
 import numpy as np
 from nibabel.orientations import apply_orientation
 
-from voxelgram.cohort.find import ScanFiles, is_text
+from voxelgram.cohort.find import ScanFiles
 from voxelgram.cohort.grid import Grid
 from voxelgram.cohort.images import Header, read_header
+from voxelgram.cohort.names import is_text
 from voxelgram.cohort.regions import TextHeader, read_text_header, time_is_in_rows
 from voxelgram.cohort.scan import RawScan, check_values
 from voxelgram.cohort.sidecars import Sidecars, mean_displacement, motion_file

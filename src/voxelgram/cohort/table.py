@@ -33,19 +33,20 @@ class Table:
 
     def updated(self, newer: "Table") -> "Table":
         """`newer`'s cells in place of these. Other subjects, visits and columns are kept."""
-        old, new = self._beside(newer)
+        old, new, ids = self._beside(newer)
         cells = new.combine_first(old).reindex(columns=list(dict.fromkeys([*new, *old])))
-        cells = cells.droplevel(0).rename_axis(None).astype(object).fillna("")
+        cells = cells.astype(object).fillna("").set_axis(ids)
         return Table(cells, newer.session_column or self.session_column)
 
     def changes(self, newer: "Table") -> pd.Series:
         """How many of each column's cells `newer` would replace with something else."""
-        old, new = (own.map(as_label, na_action="ignore") for own in self._beside(newer))
+        old, new, _ = self._beside(newer)
+        old, new = (own.map(as_label, na_action="ignore") for own in (old, new))
         old = old.reindex(columns=new.columns)
         return (old.notna() & new.notna() & old.ne(new)).sum()
 
-    def _beside(self, newer: "Table") -> tuple[pd.DataFrame, pd.DataFrame]:
-        """Both, spelt as `newer` is, with a row for each visit that either has."""
+    def _beside(self, newer: "Table") -> tuple[pd.DataFrame, pd.DataFrame, list[str]]:
+        """Both, spelt as `newer` is, with a row for each visit that either has; and its IDs."""
         respelt = {plain_name(name): name for name in newer.cells}
         session = newer.session_column or self.session_column
         old = self.cells.rename(
@@ -65,12 +66,11 @@ class Table:
             for side, own in (("old", old), ("new", newer.cells))
         )
         rows = right.merge(left, how="outer", on=["id", "visit"])
-        index = pd.MultiIndex.from_arrays([rows.index, rows["id"].astype(object)])
         old, new = (
-            own.reset_index(drop=True).reindex(rows[side]).set_axis(index)
+            own.reset_index(drop=True).reindex(rows[side]).reset_index(drop=True)
             for side, own in (("old", old), ("new", newer.cells))
         )
-        return old, new
+        return old, new, rows["id"].tolist()
 
     def without(self, subjects: Iterable[str]) -> "Table":
         known = list(match_ids(subjects, self.cells.index).values())

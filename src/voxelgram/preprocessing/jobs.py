@@ -87,14 +87,18 @@ def preprocess_series(job: Job, template: Template, t1: Record | None) -> Record
 
 
 def give_up(scan: Scan, error: str) -> Record:
-    """Files of an earlier run may be of another scan, or the only good copy: they are flagged."""
-    earlier = _earlier_files(scan)
-    record = _note_failure(scan, error, [path.relative_to(scan.out).as_posix() for path in earlier])
-    for sidecar in (path for path in earlier if path.suffix == ".json"):
+    names = [path.relative_to(scan.out).as_posix() for path in _earlier_files(scan)]
+    record = _note_failure(scan, error, names)
+    flag_outdated(scan)
+    return record
+
+
+def flag_outdated(scan: Scan) -> None:
+    """Files of an earlier run may be of another scan, or the only good copy, so they stay."""
+    for sidecar in (path for path in _earlier_files(scan) if path.suffix == ".json"):
         with suppress(ValueError):  # ingest refuses a damaged one
             fields = json.loads(sidecar.read_bytes()) | {FLAGS: [OUTDATED]}
             write_whole(sidecar, json.dumps(fields, indent=2).encode())
-    return record
 
 
 def _make_way(scan: Scan, names: Iterable[str]) -> None:

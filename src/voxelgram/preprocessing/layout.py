@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 
-from voxelgram.cohort.find import entities, images_among, is_selected, stem, suffix
+from voxelgram.cohort.names import entities, images_among, is_selected, stem, suffix
 from voxelgram.errors import VoxelgramError, listing
 
 NOT_MAGNITUDE = ("phase", "real", "imag")

@@ -16,9 +16,9 @@ from rich.console import Console
 
 from voxelgram.cache import key_of
 from voxelgram.cluster import Cluster, ClusterOptions, connect
-from voxelgram.cohort.find import entities, stem
 from voxelgram.cohort.images import NotFetched, read_header
 from voxelgram.cohort.location import local
+from voxelgram.cohort.names import entities, stem
 from voxelgram.cohort.sidecars import Sidecars
 from voxelgram.errors import VoxelgramError, listing
 from voxelgram.files import is_unused, locked, remove_partial, write_whole
@@ -28,6 +28,7 @@ from voxelgram.preprocessing.jobs import (
     RECORD,
     Job,
     Settings,
+    flag_outdated,
     give_up,
     preprocess_series,
     preprocess_t1,
@@ -107,7 +108,7 @@ def _current_records(bids: Path, out: Path, console: Console) -> Iterator[Record
         if scan.name in present or not (present or record.error):
             yield record
         else:
-            give_up(scan, "")
+            flag_outdated(scan)
             path.unlink()
             console.print(f"{scan.name} is no longer in {bids}, so ingest will leave it out.")
 

@@ -45,7 +45,7 @@ def draw_sample(
     cohorts = [open_cohort(cohort, id_column=id_column)]
     with _in_the_holdout():
         cohorts += [] if holdout is None else [open_cohort(holdout, id_column=id_column)]
-    both = pd.concat(map(phenotype_table, cohorts), ignore_index=True)
+    both = pd.concat(map(phenotype_table, cohorts), ignore_index=True) if where else pd.DataFrame()
     sample = _select(cohorts[0], target, where, both)
     wanted = [find_column(name, sample.table) for name in [target, *columns] if name]
     if holdout is not None:
